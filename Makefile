@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: setup demo test lint benchmark
+
+setup: .venv/.installed
+
+# The build back end is installed first, so that it too comes at the version in constraints.txt.
+.venv/.installed: pyproject.toml constraints.txt
+	@echo "Installing into .venv. The first time takes a few minutes."
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --upgrade pip hatchling editables
+	$(INSTALL) --no-build-isolation --editable '.[test]'
+	touch $@
+
+demo: setup
+	$(BIN)/satdet demo
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: setup
+	$(BIN)/python -m benchmarks.training

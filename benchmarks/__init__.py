@@ -1,0 +1,1 @@
+"""Timings. Run each with `python -m benchmarks.NAME --help`."""

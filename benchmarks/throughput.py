@@ -1,0 +1,60 @@
+"""Trains YOLOv8s with satdet and with ultralytics in turn, on the same cores, and prints the ratio of their speeds.
+
+Both use the DCFF paper's recipe: batch 16, SGD, no augmentation, validation after each epoch. The time is
+the whole command's, from start-up and reading the images to the saved weights.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from ray_jobs.machines import local_cores
+
+
+def wall_seconds(command: list[str], scratch: str) -> float:
+    quiet = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": scratch}
+    environment = os.environ | quiet | {"OMP_NUM_THREADS": str(local_cores()), "SATDET_CACHE": f"{scratch}/cache"}
+    started = time.perf_counter()
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if finished.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{finished.stderr[-2000:]}")
+    return time.perf_counter() - started
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder in the YOLO layout, with a data.yaml")
+    parser.add_argument("--peer-python", default=sys.executable, help="an interpreter that has ultralytics")
+    parser.add_argument("--side", type=int, default=640)
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--with", dest="extra", nargs=argparse.REMAINDER, default=[], help="more for `satdet train`")
+    arguments = parser.parse_args()
+
+    ratios = []
+    for _ in range(arguments.rounds):
+        with tempfile.TemporaryDirectory() as scratch:
+            data = (
+                f"{shutil.copytree(arguments.data, f'{scratch}/data')}/data.yaml"  # the peer writes beside the labels
+            )
+            settings = ["recipe=paper", f"recipe.epochs={arguments.epochs}", f"data.resize={arguments.side}"]
+            train = ["train", "yolov8s", "--data", data, "--home", f"{scratch}/home", *settings, *arguments.extra]
+            ours = wall_seconds([sys.executable, "-m", "ray_jobs", *train], scratch)
+            script = str(Path(__file__).with_name("peer_training.py"))
+            sizes = map(str, (arguments.side, arguments.epochs, local_cores()))
+            peer = wall_seconds([arguments.peer_python, script, data, f"{scratch}/peer", *sizes], scratch)
+        ratios.append(peer / ours)
+        print(f"satdet {ours:.0f} s, ultralytics {peer:.0f} s: {ratios[-1]:.2f}x", flush=True)
+    print(f"Median {statistics.median(ratios):.2f}x, from {min(ratios):.2f}x to {max(ratios):.2f}x")
+
+
+if __name__ == "__main__":
+    main()

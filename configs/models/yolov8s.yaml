@@ -1,0 +1,2 @@
+# YOLOv8s: the baseline of DCFF-YOLO.
+family: yolov8

@@ -1,0 +1,1 @@
+"""Imagery and labels in; shards, batches, tables and pictures out."""

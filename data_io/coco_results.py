@@ -1,0 +1,87 @@
+"""A COCO truth file and a COCO results file, read for scoring."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple, NotRequired
+
+import numpy as np
+from pydantic import BaseModel, FiniteFloat, TypeAdapter
+from typing_extensions import TypedDict
+
+from data_io import storage
+from detectors.errors import InputError, validating
+from detectors.structures import Array, Detections, Truth
+
+MAX_BYTES = 2 * 2**30
+
+
+class _Box(TypedDict):
+    image_id: int | str
+    category_id: int
+    bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+    iscrowd: NotRequired[bool]
+
+
+class _Guess(_Box):
+    score: FiniteFloat
+
+
+class _Image(TypedDict):
+    id: int | str
+
+
+class _Category(TypedDict):
+    id: int
+    name: NotRequired[str]
+
+
+class _TruthFile(BaseModel):
+    images: list[_Image]
+    categories: list[_Category]
+    annotations: list[_Box]
+
+
+class CocoPair(NamedTuple):
+    """Boxes and scores stay float64, as pycocotools has them."""
+
+    truths: list[Truth]
+    found: list[Detections]
+    classes: list[str]
+    crowds: Array
+
+
+def read_pair(truth_uri: str, found_uri: str) -> CocoPair:
+    with validating(f"{truth_uri} is not a COCO truth file"):
+        truth = _TruthFile.model_validate_json(storage.read_text(truth_uri, MAX_BYTES))
+    with validating(f"{found_uri} is not a COCO results list"):
+        guesses = TypeAdapter(list[_Guess]).validate_json(storage.read_text(found_uri, MAX_BYTES))
+    # Equal scores rank by image id.
+    images = sorted({image["id"] for image in truth.images}, key=lambda image: (isinstance(image, str), image))
+    names = {category["id"]: category.get("name", str(category["id"])) for category in truth.categories}
+    labels, listed = {category: label for label, category in enumerate(names)}, list(names.values())
+    classes = [name if listed.count(name) == 1 else f"{name} ({category})" for category, name in names.items()]
+
+    def by_image(uri: str, items: list[_Box] | list[_Guess]) -> list[Array]:
+        """Rows of x_min, y_min, x_max, y_max, label, and the score or the crowd flag."""
+        rows = defaultdict(list)
+        for item in items:
+            if item["category_id"] not in labels:
+                raise InputError(f"{uri} uses category_id {item['category_id']}, which {truth_uri} does not list.")
+            x, y, width, height = item["bbox"]
+            extra = item.get("score", 0) if uri == found_uri else item.get("iscrowd", False)
+            rows[item["image_id"]].append((x, y, x + width, y + height, labels[item["category_id"]], extra))
+        for image in rows.keys() - set(images):
+            raise InputError(f"{uri} uses image_id {image!r}, which {truth_uri} does not list.")
+        return [np.array(rows[image], np.float64).reshape(-1, 6) for image in images]
+
+    true_rows = by_image(truth_uri, truth.annotations)
+    crowds = np.concatenate([np.zeros(0), *(rows[:, 5] for rows in true_rows)]) > 0
+    if crowds.all():
+        raise InputError(f"{truth_uri} has no boxes to score against.")
+    return CocoPair(
+        [Truth(rows[:, :4], rows[:, 4].astype(np.int64)) for rows in true_rows],
+        [Detections(rows[:, :4], rows[:, 5], rows[:, 4].astype(np.int64)) for rows in by_image(found_uri, guesses)],
+        classes,
+        crowds,
+    )

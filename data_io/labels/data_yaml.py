@@ -1,0 +1,136 @@
+"""The `data.yaml` layout of ultralytics and Roboflow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
+
+from data_io import storage
+from data_io.labels.finder import folded
+from data_io.labels.rows import read_yolo
+from data_io.labels.source import LabelledImage, Objects, Source, read_all
+from data_io.scenes import hdf5
+from data_io.scenes.opening import is_imagery
+from data_io.storage import File
+from detectors.errors import InputError
+
+SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+MAX_CLASSES = 10_000
+_NOTHING: tuple[object, ...] = ("", "null", "~", "None", [])
+
+
+def read_data_yaml(uri: str) -> Source:
+    fields = storage.read_mapping(uri, as_text=True)
+    fields = {key.strip().lower(): value for key, value in fields.items() if value not in _NOTHING}
+    if "train" not in fields:
+        raise InputError(f"{uri} has no `train:` line, which names the folder of training images.")
+    source = Source(storage.parent(uri), _class_names(uri, fields))
+    folders = _Folders(source.root, str(fields.get("path", ".")))
+    for key, split in SPLITS.items():
+        entries = fields.get(key, [])
+        for entry in map(str, entries if isinstance(entries, list) else [entries]):
+            if images := folders.images(entry):
+                _add(source, folders, images, split)
+            elif split == "test":  # Roboflow declares one even when it exports none
+                source.notes.add("declared test splits with no images", f"{uri} ({entry})")
+            else:
+                raise InputError(f"{uri}: `{key}: {entry}` leads to no images. Paths are relative to that file.")
+    return source
+
+
+def _class_names(uri: str, fields: dict[str, Any]) -> list[str]:
+    names, count = fields.get("names"), str(fields.get("nc", ""))
+    if isinstance(names, dict):
+        if set(names) != {str(number) for number in range(len(names))}:
+            raise InputError(f"{uri}: the keys of `names:` must be 0, 1, 2 and so on, with no gaps.")
+        names = [names[str(number)] for number in range(len(names))]
+    if names is None and count.isdecimal() and int(count) <= MAX_CLASSES:
+        names = [str(number) for number in range(int(count))]
+    if not isinstance(names, list) or not names or not all(isinstance(name, str) for name in names):
+        raise InputError(f"{uri} needs a list of classes, such as `names: [vehicle, ship]`.")
+    if count and count != str(len(names)):
+        raise InputError(f"{uri} says `nc: {count}` but lists {len(names)} name(s). Correct one of them.")
+    if len(set(names)) < len(names):
+        raise InputError(f"{uri} lists a class name twice. Give each class its own.")
+    return names
+
+
+def _add(source: Source, folders: _Folders, images: list[File], split: str) -> None:
+    labels = {image: label for image in images if (label := folders.label_of(image))}
+    if not labels and split == "test":
+        source.dropped.add("test images in a folder with no labels", images[0].uri, len(images))
+        return
+    texts = dict(zip(labels, read_all(storage.read_text, list(labels.values())), strict=True))
+    for image in images:
+        if image in labels:
+            objects = read_yolo(labels[image], texts[image], source.classes, source.dropped)
+        else:
+            objects = Objects.of([], [])
+            source.notes.add("images with no label file, kept as background", image.uri)
+        source.images.append(LabelledImage(image, objects, split))
+
+
+class _Folders:
+    """Follows the file's paths, which may be another machine's, in another letter case, or one `../` too high."""
+
+    def __init__(self, root: str, path: str) -> None:
+        self._root, self._path = root, path.replace("\\", "/")
+        self._children = cache(lambda folder: {folded(storage.name(uri)): uri for uri in storage.children(folder)})
+        self._labels = cache(self._list_labels)
+
+    def images(self, entry: str) -> list[File]:
+        """The images in a folder, or named in a text file."""
+        uri = self._resolve(self._root, entry)
+        if uri is None:
+            return []
+        if storage.is_folder(uri):
+            return _without_stand_ins(file for file in storage.list_files(uri) if is_imagery(file.uri))
+        listed = []
+        for line in filter(None, map(str.strip, storage.read_text(uri).splitlines())):
+            if (image := self._resolve(storage.parent(uri), line)) is None:
+                raise InputError(f"{uri} lists {line}, which does not exist.")
+            listed.append(storage.describe(image))
+        return listed
+
+    def label_of(self, image: File) -> str | None:
+        return self._labels(storage.parent(image.uri)).get(folded(storage.stem(image.uri)))
+
+    def _list_labels(self, folder: str) -> dict[str, str]:
+        """By stem. They lie beside the images, or where the last `images` of the path is `labels`."""
+        parts, folders = folder.split("/"), [folder]
+        if places := [place for place, part in enumerate(parts) if part.lower() == "images"]:
+            twin = self._descend("/".join(parts[: places[-1]]) or "/", ["labels", *parts[places[-1] + 1 :]])
+            folders += [twin] if twin else []
+        uris = (uri for folder in folders for uri in self._children(folder).values() if storage.suffix(uri) == ".txt")
+        return {folded(storage.stem(uri)): uri for uri in uris}
+
+    def _resolve(self, base: str, entry: str) -> str | None:
+        return next(filter(None, self._readings(base, entry.replace("\\", "/"))), None)
+
+    def _readings(self, base: str, entry: str) -> Iterator[str | None]:
+        for top in (self._path, "."):
+            literal = storage.join(base, top) if storage.is_local(top) else top
+            literal = storage.join(literal, entry) if storage.is_local(entry) else entry
+            yield literal if storage.exists(literal) else None
+        parts = [part for part in f"{self._path}/{entry}".split("/") if part not in ("", ".", "..")]
+        # Of a foreign path, two parts must be left: `images` alone would take in every split.
+        own = [part for part in entry.split("/") if part not in ("", ".", "..")]
+        for skipped in range(len(parts) - max(min(len(own), 2), 1) + 1):
+            yield self._descend(base, parts[skipped:])
+
+    def _descend(self, folder: str, parts: list[str]) -> str | None:
+        for part in parts:
+            if (child := self._children(folder).get(folded(part))) is None:
+                return None
+            folder = child
+        return folder
+
+
+def _without_stand_ins(files: Iterable[File]) -> list[File]:
+    """A picture beside an HDF5 file of the same stem was made for labelling it."""
+    images = list(files)
+    deep = {file.uri.rpartition(".")[0] for file in images if storage.suffix(file.uri) in hdf5.SUFFIXES}
+    return [
+        file for file in images if storage.suffix(file.uri) in hdf5.SUFFIXES or file.uri.rpartition(".")[0] not in deep
+    ]

@@ -1,0 +1,34 @@
+"""From the names in the label files to the classes that a model learns."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from data_io.labels.source import Objects, Source
+from detectors.errors import InputError
+
+
+def regroup(source: Source, groups: Mapping[str, Sequence[str]] | None) -> None:
+    """Renames every object in place and settles `source.classes`. With `groups`, what none of them names is dropped.
+
+    Where no class list is declared, names that differ only in letter case are one class.
+    """
+    used = Counter(name for image in source.images for name in image.objects.names)
+    if groups is not None:
+        renamed = {member.casefold(): name for name, members in groups.items() for member in members}
+        if used and not any(name.casefold() in renamed for name in used):
+            raise InputError(f"data.classes names none of the labels' classes: {', '.join(sorted(used)[:20])}.")
+        source.classes = list(groups)
+    elif source.classes:
+        return
+    else:
+        renamed = {name.casefold(): name for name, _ in reversed(used.most_common())}
+        source.classes = sorted(renamed.values())
+    for image in source.images:
+        names = [renamed.get(name.casefold()) for name in image.objects.names]
+        kept = [index for index, name in enumerate(names) if name is not None]
+        source.dropped.add("boxes of classes outside data.classes", image.file.uri, len(names) - len(kept))
+        image.objects = Objects(
+            [name for name in names if name is not None], image.objects.boxes[kept], image.objects.frame
+        )

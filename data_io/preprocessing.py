@@ -1,0 +1,64 @@
+"""How raw pixels become a network's input, in training and in prediction alike. It travels with the weights."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from PIL import Image
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+
+from data_io.scenes.base import RawPixels
+from data_io.stretch import Stretch
+from detectors.errors import InputError
+from detectors.structures import COARSEST_STRIDE, Array, Window
+
+
+class Preprocessing(BaseModel):
+    """A window of up to `window` px a side is stretched, scaled by `scale`, and padded to a square of `side`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    bands: PositiveInt
+    stretch: Stretch
+    window: PositiveInt
+    scale: PositiveFloat = 1.0
+    variable: str | None = None
+
+    @property
+    def side(self) -> int:
+        # Batch norm needs more than one value, and a single image of 32 px gives the last level just one.
+        return max(math.ceil(round(self.window * self.scale) / COARSEST_STRIDE), 2) * COARSEST_STRIDE
+
+    def stretched(self, pixels: RawPixels, source: str) -> Array:
+        """(bands, height, width). Among 8-bit images, grey and colour-coded grey stand for each other."""
+        if self.stretch.kind == "byte" and pixels.dtype != np.uint8:
+            raise InputError(f"{source} holds {pixels.dtype} values, but the model was trained on 8-bit imagery.")
+        if (
+            self.stretch.kind == "byte"
+            and {len(pixels), self.bands} == {1, 3}
+            and (pixels.data == pixels.data[0]).all()
+        ):
+            pixels = pixels[[0] * self.bands]
+        if len(pixels) != self.bands:
+            raise InputError(f"{source} has {len(pixels)} band(s), but the model takes {self.bands}.")
+        return self.stretch.apply(pixels)
+
+    def blank(self, count: int, side: int | None = None) -> Array:
+        return np.zeros((count, self.bands, side or self.side, side or self.side), self.stretch.dtype)
+
+    def frame(self, stretched: Array, canvas: Array) -> Window:
+        """Scales an image into the top left of a blank canvas, and returns the part that it fills."""
+        height, width = (max(round(length * self.scale), 1) for length in stretched.shape[1:])
+        extent = Window(0, 0, width, height)
+        extent.of(canvas)[:] = resample(stretched, width, height)
+        return extent
+
+
+def resample(pixels: Array, width: int, height: int) -> Array:
+    """Bilinear, and antialiased when shrinking. Band by band, so that any number of them works."""
+    if pixels.shape[1:] == (height, width):
+        return pixels
+    bands = pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32)
+    resized = [Image.fromarray(band).resize((width, height), Image.Resampling.BILINEAR) for band in bands]
+    return np.array(resized, pixels.dtype)

@@ -1,0 +1,204 @@
+"""Files by location: an absolute local path or an fsspec URI. Names are never treated as patterns."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import fsspec
+import yaml
+from fsspec.implementations.local import LocalFileSystem
+
+from detectors.errors import InputError
+
+MAX_TEXT_BYTES = 64 * 2**20
+LITTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir"})
+
+
+class File(NamedTuple):
+    """`stamp` changes whenever the content does."""
+
+    uri: str
+    size: int
+    stamp: str
+
+
+def is_local(uri: str) -> bool:
+    return "://" not in uri
+
+
+def locate(location: str | os.PathLike[str]) -> str:
+    """The form of a location that means the same in every process."""
+    text = os.fspath(location).removeprefix("file://")
+    return os.path.abspath(os.path.expanduser(text)) if is_local(text) else text.rstrip("/")
+
+
+def join(base: str, *parts: str) -> str:
+    scheme, separator, path = base.rpartition("://")
+    return scheme + separator + posixpath.normpath(posixpath.join(path, *parts))
+
+
+def parent(uri: str) -> str:
+    return posixpath.dirname(uri)
+
+
+def name(uri: str) -> str:
+    return posixpath.basename(uri)
+
+
+def stem(uri: str) -> str:
+    return posixpath.splitext(name(uri))[0]
+
+
+def suffix(uri: str) -> str:
+    return posixpath.splitext(uri)[1].lower()
+
+
+def filesystem(uri: str) -> tuple[Any, str]:
+    if is_local(uri):
+        return LocalFileSystem(), uri
+    # Cached listings would hide what other processes write.
+    found: tuple[Any, str] = fsspec.core.url_to_fs(uri, use_listings_cache=False)
+    return found
+
+
+@contextmanager
+def _access(verb: str, uri: str) -> Iterator[tuple[Any, str]]:
+    try:
+        yield filesystem(uri)
+    except FileNotFoundError as error:
+        raise InputError(f"{uri} does not exist." if verb == "read" else f"Cannot {verb} {uri}: {error}") from None
+    except Exception as error:  # each back end has its own classes, and botocore's are not OSErrors
+        raise InputError(f"Cannot {verb} {uri}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def exists(uri: str) -> bool:
+    with _access("read", uri) as (fs, path):
+        return bool(fs.exists(path))
+
+
+def is_folder(uri: str) -> bool:
+    with _access("read", uri) as (fs, path):
+        return bool(fs.info(path)["type"] == "directory")
+
+
+def describe(uri: str) -> File:
+    with _access("read", uri) as (fs, path):
+        return _local_file(uri) if is_local(uri) else _remote_file(uri, fs.info(path))
+
+
+def read_bytes(uri: str, first: int | None = None) -> bytes:
+    with _access("read", uri) as (fs, path):
+        return bytes(fs.cat_file(path, end=first))
+
+
+def read_whole(uri: str, limit: int = MAX_TEXT_BYTES) -> bytes:
+    with _access("read", uri) as (fs, path), fs.open(path, "rb") as stream:
+        data = bytes(stream.read()) if stream.size <= limit else None
+    if data is None:
+        raise InputError(f"{uri} is larger than the limit of {limit >> 20:,} MiB for a file of its kind.")
+    return data
+
+
+def read_text(uri: str, limit: int = MAX_TEXT_BYTES) -> str:
+    data = read_whole(uri, limit)
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{uri} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
+
+
+def read_mapping(uri: str, as_text: bool = False) -> dict[str, Any]:
+    """A YAML mapping. With `as_text` every value stays a string, so that a class named `no` is not False."""
+    try:
+        value = yaml.load(read_text(uri), yaml.BaseLoader if as_text else yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        detail = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise InputError(f"{uri} is not valid YAML: {detail}") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{uri} must hold `key: value` lines.")
+    return {str(key): item for key, item in value.items()}
+
+
+def open_binary(uri: str) -> IO[bytes]:
+    """Opens for reading in blocks. The default read-ahead would fetch most of a file to read one window."""
+    with _access("read", uri) as (fs, path):
+        stream: IO[bytes] = fs.open(path, "rb", cache_type="blockcache", block_size=2**20)
+        return stream
+
+
+def write_bytes(uri: str, data: bytes) -> None:
+    """Readers see the old content or the new, never a part."""
+    with _access("write", uri) as (fs, path):
+        if is_local(uri):
+            with replacing(Path(path)) as stream:
+                stream.write(data)
+                stream.flush()
+                os.fsync(stream.fileno())
+        else:
+            fs.pipe_file(path, data)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A local file that appears under its name only when it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as stream:
+            yield stream
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def children(folder: str) -> list[str]:
+    """What lies directly in a folder, or nothing if there is no such folder."""
+    with _access("read", folder) as (fs, path):
+        entries = fs.ls(path, detail=False) if fs.isdir(path) else []
+    return sorted(join(folder, name(entry.rstrip("/"))) for entry in entries if entry.rstrip("/") != path)
+
+
+def list_files(folder: str) -> list[File]:
+    """Every file under a folder, in order, without hidden files and what desktops leave behind."""
+    with _access("read", folder) as (fs, path):
+        if is_local(folder):
+            return sorted(_walk(folder, frozenset()))
+        found = {key[len(path) :].lstrip("/"): info for key, info in fs.find(path, detail=True).items()}
+    return [
+        _remote_file(join(folder, relative), info)
+        for relative, info in sorted(found.items())
+        if relative and not relative.endswith("/") and not any(map(_is_litter, relative.split("/")))
+    ]
+
+
+def _walk(folder: str, above: frozenset[str]) -> Iterator[File]:
+    """fsspec's own walk does not enter linked folders, which is how data sets often share images."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    for entry in list(os.scandir(folder)):
+        if _is_litter(entry.name):
+            continue
+        if entry.is_dir():
+            yield from _walk(entry.path, above | {real})
+        elif entry.is_file():
+            yield _local_file(entry.path)
+
+
+def _local_file(path: str) -> File:
+    status = os.stat(path)
+    return File(path, status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
+
+
+def _remote_file(uri: str, info: dict[str, Any]) -> File:
+    return File(uri, info["size"], str(info.get("ETag") or sorted(info.items())))
+
+
+def _is_litter(entry: str) -> bool:
+    return entry.startswith((".", "~$")) or entry.lower() in LITTER

@@ -1,0 +1,1 @@
+"""Detectors, their losses, the training loop and the metrics."""

@@ -1,0 +1,34 @@
+"""The two kinds of failure that are reported without a traceback."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class InputError(Exception):
+    """A mistake that the user can fix. The message names the file or key, and the fix."""
+
+
+class RunError(Exception):
+    """A run that started and could not finish."""
+
+
+@contextmanager
+def validating(source: str) -> Iterator[None]:
+    """Reports a pydantic failure as an InputError that names `source` and the first bad keys."""
+    from pydantic import ValidationError  # `--help` loads this module, and must start fast
+
+    try:
+        yield
+    except ValidationError as error:
+        problems = [
+            ": ".join(filter(None, (".".join(map(str, found["loc"])), found["msg"].removeprefix("Value error, "))))
+            for found in error.errors()[:3]
+        ]
+        raise InputError(f"{source}: {'; '.join(problems)}") from None
+
+
+def require_format(source: str, found: int, newest: int) -> None:
+    if found > newest:
+        raise InputError(f"{source} has format {found}, and this satdet reads up to {newest}. Upgrade satdet.")

@@ -1,0 +1,75 @@
+"""What this machine does well, and getting data onto its device."""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from detectors.errors import InputError
+from detectors.structures import Array
+
+DeviceKind = Literal["cpu", "cuda"]
+Precision = Literal["float32", "bfloat16", "float16"]
+Network = TypeVar("Network", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    kind: DeviceKind
+    precision: Precision
+
+    @staticmethod
+    def detect(kind: DeviceKind | None = None, precision: Precision | None = None) -> Hardware:
+        """Fills in what is not given: a GPU if there is one, and 16 bits only where they are native."""
+        if kind == "cuda" and not torch.cuda.is_available():
+            raise InputError("device=cuda, but torch sees no GPU here. Use device=cpu, or check the driver.")
+        if kind != "cpu" and torch.cuda.is_available():
+            major, _ = torch.cuda.get_device_capability()
+            return Hardware("cuda", precision or ("bfloat16" if major >= 8 else "float16" if major == 7 else "float32"))
+        features = torch.cpu.get_capabilities()
+        native = features.get("avx512_bf16") or features.get("amx_bf16")
+        return Hardware("cpu", precision or ("bfloat16" if native else "float32"))
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.kind, getattr(torch, self.precision), enabled=self.precision != "float32")
+
+    def place(self, network: Network) -> Network:
+        """Moves a network to the device, in the memory layout that its convolutions are fastest in."""
+        if self.kind == "cuda":
+            torch.backends.cudnn.benchmark = True
+        else:
+            _keep_freed_memory()
+        network.to(self.kind, memory_format=self.layout)  # type: ignore[call-overload]
+        return network
+
+    @property
+    def layout(self) -> torch.memory_format:
+        # cuDNN gains from channels-last only on its 16-bit tensor cores.
+        return torch.contiguous_format if (self.kind, self.precision) == ("cuda", "float32") else torch.channels_last
+
+    def network_input(self, images: Array, device: torch.device) -> Tensor:
+        """Images in 0..1 on the device. They cross the bus at their stored size."""
+        dtype = getattr(torch, self.precision)
+        pixels = upload(images, device).to(dtype, memory_format=self.layout)
+        return pixels.div_(255) if images.dtype == np.uint8 else pixels
+
+
+def upload(array: Array, device: torch.device) -> Tensor:
+    """Copies to the device without waiting for it, which takes pinned memory."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands every large block back to the kernel, so each step would fault its activations in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)

@@ -1,0 +1,1 @@
+"""Networks that turn a feature pyramid into boxes, each with its loss."""

@@ -1,0 +1,98 @@
+"""YOLOv8's anchor-free head. Each side of a box is a distribution over distances (DFL, arXiv 2006.04388)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from detectors.hardware import upload
+from detectors.heads import base
+from detectors.heads.base import Head, LossTerm, RawOutput
+from detectors.heads.overlap import complete_iou, iou
+from detectors.heads.task_aligned import assign, candidate_pairs
+from detectors.layers.convolution import ConvUnit
+from detectors.structures import Batch
+
+BINS = 16
+BOX_GAIN, CLASS_GAIN, DISTRIBUTION_GAIN = 7.5, 0.5, 1.5
+
+
+class DistributionHead(Head):
+    """`geometry` is (images, cells, 4 x BINS) for the left, top, right and bottom; `logits` are the classes'."""
+
+    def __init__(self, channels: Sequence[int], classes: int) -> None:
+        super().__init__()
+        box_width, class_width = max(channels[0] // 4, 4 * BINS), max(channels[0], min(classes, 100))
+        # Boxes start about three cells wide. From a flat distribution they would start at fifteen, and
+        # overlap a small object too little to give it a target score.
+        near_first = -0.5 * torch.arange(BINS).repeat(4)
+        self.box_branches = nn.ModuleList(_branch(inputs, box_width, near_first) for inputs in channels)
+        self.class_branches = nn.ModuleList(
+            _branch(inputs, class_width, torch.full((classes,), base.prior_logit(5 / classes, stride)))
+            for inputs, stride in zip(channels, base.STRIDES, strict=True)
+        )
+
+    def forward(self, pyramid: Sequence[Tensor]) -> RawOutput:
+        geometry, logits = (
+            base.flatten_levels([branch(level) for branch, level in zip(branches, pyramid, strict=True)])
+            for branches in (self.box_branches, self.class_branches)
+        )
+        return RawOutput(geometry, logits, base.grids_of(pyramid))
+
+    def decode(self, raw: RawOutput) -> tuple[Tensor, Tensor]:
+        centres, strides = base.cell_centres(raw.grids, raw.logits.device)
+        return _boxes(raw.geometry, centres, strides), raw.logits.float().sigmoid()
+
+    def loss(self, raw: RawOutput, batch: Batch, tiny_boxes: bool) -> dict[str, LossTerm]:
+        device, (_, cell_count, classes) = raw.logits.device, raw.logits.shape
+        truth, image = batch.flat_truth()
+        pairs = candidate_pairs(truth.boxes, raw.grids, tiny_boxes)
+        cells, slots = upload(pairs.cell, device), upload(image[pairs.box] * cell_count + pairs.cell, device)
+        wanted = upload(truth.boxes[pairs.box], device)
+        centres, strides = (values[cells] for values in base.cell_centres(raw.grids, device))
+        geometry, logits = raw.geometry.flatten(0, 1), raw.logits.float().flatten()
+        entries = slots * classes + upload(truth.labels[pairs.box], device)
+
+        with torch.no_grad():
+            guesses = _boxes(geometry.index_select(0, slots), centres, strides)
+            # CIoU is below zero for many a cell beside a tiny box, which would then never be picked.
+            overlaps = iou(guesses, wanted) if tiny_boxes else complete_iou(guesses, wanted).clamp(min=0)
+            chosen, targets = assign(pairs, slots, logits[entries].sigmoid(), overlaps, len(geometry))
+
+        wanted, centres, strides = wanted[chosen], centres[chosen], strides[chosen]
+        picked = geometry.index_select(0, slots[chosen]).float()
+        box = 1 - complete_iou(_boxes(picked, centres, strides), wanted)
+        distances = torch.cat([centres - wanted[:, :2], wanted[:, 2:] - centres], 1) / strides
+        # Binary cross-entropy is softplus(logit) - target x logit, and few targets are not zero.
+        classification = functional.softplus(logits).sum() - (targets * logits.index_select(0, entries[chosen])).sum()
+        count = targets.sum()
+        return {
+            "box": LossTerm(BOX_GAIN * (targets * box).sum(), count),
+            "class": LossTerm(CLASS_GAIN * classification, count),
+            "distribution": LossTerm(
+                DISTRIBUTION_GAIN * (targets * _distribution_loss(picked, distances)).sum(), count
+            ),
+        }
+
+
+def _branch(inputs: int, width: int, bias: Tensor) -> nn.Sequential:
+    output = nn.Conv2d(width, len(bias), 1)
+    output.bias = nn.Parameter(bias.clone())
+    return nn.Sequential(ConvUnit(inputs, width, 3), ConvUnit(width, width, 3), output)
+
+
+def _boxes(geometry: Tensor, centres: Tensor, strides: Tensor) -> Tensor:
+    """(..., 4 x BINS) -> (..., 4): each side lies at its distribution's mean distance from the centre."""
+    chances = geometry.float().unflatten(-1, (4, BINS)).softmax(-1)
+    distances = (chances * torch.arange(BINS, device=geometry.device)).sum(-1) * strides
+    return torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], -1)
+
+
+def _distribution_loss(geometry: Tensor, distances: Tensor) -> Tensor:
+    """Cross-entropy against the two bins around each distance, weighted by nearness: (n, 4 x BINS), (n, 4) -> (n,)."""
+    bins = torch.arange(BINS, device=geometry.device)
+    shares: Tensor = (1 - (distances.clamp(0, BINS - 1.01)[..., None] - bins).abs()).clamp(min=0)
+    return -(shares * geometry.unflatten(1, (4, BINS)).log_softmax(2)).sum(2).mean(1)

@@ -1,0 +1,85 @@
+"""Task-aligned assignment (TOOD, arXiv 2108.07755) with YOLOv8's constants, over real box-cell pairs only.
+
+Which cells may answer for a box is geometry, so the host lists those pairs. The device then ranks
+them, with every shape known in advance.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from detectors import boxes as box_ops
+from detectors.hardware import upload
+from detectors.heads.base import Grid
+from detectors.structures import Array
+
+TOP_K = 10
+SCORE_POWER, OVERLAP_POWER = 0.5, 6.0
+TINY_REACH = 1.5
+"""With `tiny_boxes`, a side counts as at least this many cells of the finest level."""
+
+
+class Pairs(NamedTuple):
+    """Candidates, grouped by box: the box, the cell within its image, and the pair's place in its group."""
+
+    box: Array
+    cell: Array
+    rank: Array
+
+
+def candidate_pairs(boxes: Array, grids: Sequence[Grid], tiny_boxes: bool) -> Pairs:
+    """Every (box, cell) where the cell's centre lies inside the box."""
+    if tiny_boxes:
+        reach = np.maximum(box_ops.sides(boxes), TINY_REACH * grids[0].stride)
+        boxes = box_ops.from_centres(box_ops.centres(boxes), reach)
+    heights, widths, strides, starts = np.array(grids).T
+    in_cells = boxes[:, None, :] / strides[:, None] - 0.5  # (boxes, levels, 4)
+    first = np.maximum(np.floor(in_cells[..., :2]).astype(np.int64) + 1, 0)
+    stop = np.minimum(np.ceil(in_cells[..., 2:]).astype(np.int64), np.stack([widths, heights], 1))
+    spans = np.maximum(stop - first, 0)
+    counts = spans.prod(axis=2)
+
+    group, place = _enumerate_groups(counts.ravel())
+    box, level = np.divmod(group, len(grids))
+    row, column = np.divmod(place, spans[box, level, 0])
+    cell = starts[level] + (first[box, level, 1] + row) * widths[level] + first[box, level, 0] + column
+    return Pairs(box, cell, _enumerate_groups(counts.sum(axis=1))[1])
+
+
+def _enumerate_groups(sizes: Array) -> tuple[Array, Array]:
+    """Sizes [2, 0, 3] -> groups [0, 0, 2, 2, 2] and places [0, 1, 0, 1, 2]."""
+    group = np.repeat(np.arange(len(sizes)), sizes)
+    return group, np.arange(len(group)) - (np.cumsum(sizes) - sizes)[group]
+
+
+@torch.no_grad()
+def assign(pairs: Pairs, slots: Tensor, scores: Tensor, overlaps: Tensor, slot_count: int) -> tuple[Tensor, Tensor]:
+    """Picks each box's best candidates, and returns their pair numbers and target scores.
+
+    `slots` numbers each pair's cell across the batch; `scores` and `overlaps` are its prediction's. A cell
+    that two boxes pick goes to the one it overlaps more. The loser stays in the result with a target of 0.
+    """
+    box = upload(pairs.box, slots.device)
+    alignment = scores.pow(SCORE_POWER) * overlaps.pow(OVERLAP_POWER)
+    order = alignment.argsort(descending=True, stable=True)
+    order = order[box[order].argsort(stable=True)]
+    chosen = order[upload(np.flatnonzero(pairs.rank < TOP_K), slots.device)]
+    box, slots, alignment, overlaps = box[chosen], slots[chosen], alignment[chosen], overlaps[chosen]
+
+    ticket = torch.arange(1, len(chosen) + 1, device=slots.device)  # settles ties
+    ticket = ticket * (overlaps == _group_max(overlaps, slots, slot_count))
+    won = (ticket > 0) & (ticket == _group_max(ticket, slots, slot_count))
+
+    alignment, box_count = alignment * won, int(pairs.box.max(initial=0)) + 1
+    best_alignment = _group_max(alignment, box, box_count).clamp(min=torch.finfo(torch.float32).tiny)
+    return chosen, alignment / best_alignment * _group_max(overlaps * won, box, box_count)
+
+
+def _group_max(values: Tensor, groups: Tensor, group_count: int) -> Tensor:
+    """For each value, none of which is negative, the largest in its group."""
+    return values.new_zeros(group_count).scatter_reduce_(0, groups, values, "amax")[groups]

@@ -1,0 +1,34 @@
+"""Whole-map pooling for the attention blocks.
+
+Each reduces a channels-last view, so that its gradient arrives in the layout that the convolutions use.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+REDUCTION = 16
+
+
+def spatial_mean(x: Tensor) -> Tensor:
+    """(n, c, h, w) -> (n, c)."""
+    return x.permute(0, 2, 3, 1).mean((1, 2))
+
+
+def spatial_max(x: Tensor) -> Tensor:
+    """(n, c, h, w) -> (n, c)."""
+    return functional.adaptive_max_pool2d(x, 1).flatten(1)
+
+
+def channel_max_and_mean(x: Tensor) -> Tensor:
+    """(n, c, h, w) -> (n, 2, h, w)."""
+    last = x.permute(0, 2, 3, 1)
+    return torch.stack([last.max(3).values, last.mean(3)], 3).permute(0, 3, 1, 2)
+
+
+def channel_mlp(channels: int) -> nn.Sequential:
+    """Two layers without biases, with a ReLU on the narrow middle."""
+    hidden = max(channels // REDUCTION, 1)
+    return nn.Sequential(nn.Linear(channels, hidden, bias=False), nn.ReLU(), nn.Linear(hidden, channels, bias=False))

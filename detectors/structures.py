@@ -1,0 +1,110 @@
+"""The values that pass between data and models. Boxes are float32 pixel (x_min, y_min, x_max, y_max)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+COARSEST_STRIDE = 32
+"""The sides of a network's input are multiples of this."""
+
+
+class Window(NamedTuple):
+    """A rectangle of whole pixels. It is also a box."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+    @staticmethod
+    def around(pixels: Array) -> Window:
+        """The whole of (..., height, width) pixels."""
+        return Window(0, 0, pixels.shape[-1], pixels.shape[-2])
+
+    @property
+    def width(self) -> int:
+        return self.right - self.left
+
+    @property
+    def height(self) -> int:
+        return self.bottom - self.top
+
+    def of(self, pixels: Array) -> Array:
+        """This part of (..., height, width) pixels, as a view."""
+        return pixels[..., self.top : self.bottom, self.left : self.right]
+
+
+@dataclass(frozen=True)
+class Truth:
+    """The labelled objects of one image: boxes (n, 4) and class numbers (n,)."""
+
+    boxes: Array
+    labels: Array
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, which: Array | slice) -> Truth:
+        return Truth(self.boxes[which], self.labels[which])
+
+    @staticmethod
+    def join(parts: Sequence[Truth]) -> Truth:
+        return Truth(
+            np.concatenate([np.zeros((0, 4), np.float32), *(part.boxes for part in parts)]),
+            np.concatenate([np.zeros(0, np.int64), *(part.labels for part in parts)]),
+        )
+
+
+@dataclass(frozen=True)
+class Detections:
+    """The objects found in one image: boxes (n, 4), scores (n,) and class numbers (n,). May be empty."""
+
+    boxes: Array
+    scores: Array
+    labels: Array
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, which: Array | slice) -> Detections:
+        return Detections(self.boxes[which], self.scores[which], self.labels[which])
+
+    @staticmethod
+    def join(parts: Sequence[Detections]) -> Detections:
+        return Detections(
+            np.concatenate([np.zeros((0, 4), np.float32), *(part.boxes for part in parts)]),
+            np.concatenate([np.zeros(0, np.float32), *(part.scores for part in parts)]),
+            np.concatenate([np.zeros(0, np.int64), *(part.labels for part in parts)]),
+        )
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Images (n, bands, side, side), as uint8 or as float16 in 0..1, with each one's objects.
+
+    The boxes stay on the host and are not padded. A loss pairs them with anchors there, so its
+    cost follows the real pairs and it never has to ask the device for a size.
+    """
+
+    images: Array
+    truths: Sequence[Truth]
+
+    def flat_truth(self) -> tuple[Truth, Array]:
+        """All the objects, and for each the number of its image."""
+        counts = [len(truth) for truth in self.truths]
+        return Truth.join(self.truths), np.repeat(np.arange(len(counts)), counts)
+
+
+@dataclass(frozen=True)
+class HeldOutBatch(Batch):
+    """A batch to be scored: each image's place in its split, and the part of it that is not padding."""
+
+    indices: Sequence[int]
+    extents: Sequence[Window]

@@ -1,0 +1,96 @@
+"""One optimisation step, and the state that it changes."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from detectors.hardware import Hardware
+from detectors.model import Detector
+from detectors.structures import Batch
+from detectors.training.ranks import Ranks
+from detectors.training.settings import Optimisation
+
+MAX_GRADIENT_NORM = 10.0
+
+
+class Learner:
+    """A model, its moving average and its optimiser. Nothing in `step` waits for the device."""
+
+    def __init__(self, model: Detector, settings: Optimisation, hardware: Hardware, ranks: Ranks) -> None:
+        self.model = hardware.place(model).train()
+        self.settings, self.hardware, self.ranks = settings, hardware, ranks
+        self.parallel = ranks.parallel(self.model)
+        self.average = copy.deepcopy(self.model).eval().requires_grad_(False)
+        self.optimiser = _optimiser(self.model, settings)
+        self.scaler = torch.amp.GradScaler(hardware.kind, enabled=hardware.precision == "float16")
+        self._parameters = list(self.model.parameters())
+        self._live, self._averaged = _float_state(self.model), _float_state(self.average)
+
+    def step(self, batch: Batch, start: float, end: float) -> dict[str, Tensor]:
+        """Learns from this rank's share of the batch that runs from epoch `start` to epoch `end`."""
+        losses = self.backward(batch)
+        self.scaler.unscale_(self.optimiser)
+        nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM, foreach=True)
+        for group in self.optimiser.param_groups:
+            group["lr"] = self.settings.lr_for(start, end)
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        self.optimiser.zero_grad()
+        torch._foreach_lerp_(self._averaged, self._live, self.settings.ema_weight(start, end))
+        return losses
+
+    def backward(self, batch: Batch) -> dict[str, Tensor]:
+        """Computes the whole batch's gradient, and returns this rank's share of each loss."""
+        with self.hardware.autocast():
+            raw = self.parallel(self.hardware.network_input(batch.images, self.model.device))
+        terms = self.model.head.loss(raw, batch, self.settings.tiny_boxes)
+        counts = [term.divisor.flatten() for term in terms.values()]
+        totals = self.ranks.sum(torch.cat(counts)).clamp(min=1).split([len(count) for count in counts])
+        losses = {name: (term.total / count).sum() for (name, term), count in zip(terms.items(), totals, strict=True)}
+        # The papers' rates are for a loss summed over the batch. DDP divides by the number of ranks.
+        objective = torch.stack(list(losses.values())).sum() * (self.settings.batch * self.ranks.size)
+        torch.autograd.backward(self.scaler.scale(objective))
+        return {name: loss.detach() for name, loss in losses.items()}
+
+    def is_finite(self) -> bool:
+        return bool(torch.stack([tensor.isfinite().all() for tensor in self._live]).all())
+
+    def state(self) -> tuple[dict[str, dict[str, Tensor]], dict[str, Any]]:
+        """Named groups of tensors, and the loss scaler's numbers."""
+        moments = {
+            f"{name}:{key}": value
+            for name, parameter in self.model.named_parameters()
+            for key, value in self.optimiser.state[parameter].items()
+            if value is not None
+        }
+        groups = {"model": self.model.state_dict(), "average": self.average.state_dict(), "optimiser": moments}
+        return groups, self.scaler.state_dict()
+
+    def restore(self, groups: dict[str, dict[str, Tensor]], scaler: dict[str, Any]) -> None:
+        self.model.load_state_dict(groups["model"])
+        self.average.load_state_dict(groups["average"])
+        self.scaler.load_state_dict(scaler)
+        for entry, value in groups.get("optimiser", {}).items():
+            name, key = entry.split(":")
+            parameter = self.model.get_parameter(name)
+            # A fused optimiser walks raw memory, so a moment must have its parameter's layout.
+            restored = torch.empty_like(parameter).copy_(value) if value.ndim else value.to(parameter.device)
+            self.optimiser.state[parameter][key] = restored
+
+
+def _optimiser(model: nn.Module, settings: Optimisation) -> torch.optim.Optimizer:
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    if settings.optimiser == "sgd":
+        return torch.optim.SGD(groups, settings.lr, settings.momentum, nesterov=True, fused=True)
+    return torch.optim.AdamW(groups, settings.lr, (settings.momentum, 0.99), fused=True)
+
+
+def _float_state(model: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]

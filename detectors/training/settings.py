@@ -1,0 +1,37 @@
+"""How a network is optimised."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Optimisation(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    epochs: int = Field(ge=1, le=100_000)
+    batch: int = Field(ge=1, le=65_536)
+    optimiser: Literal["sgd", "adamw"]
+    lr: float = Field(gt=0)
+    momentum: float = Field(gt=0, lt=1)
+    weight_decay: float = Field(ge=0)
+    warmup_epochs: float = Field(ge=0)
+    hold: float = Field(ge=0, lt=1)
+    decay: Literal["linear", "cosine"]
+    final_lr_ratio: float = Field(ge=0, le=1)
+    ema: float = Field(ge=0, le=1)
+    tiny_boxes: bool
+    nms_iou: float = Field(gt=0, le=1)
+
+    def lr_for(self, start: float, end: float) -> float:
+        """The learning rate of the step that runs from epoch `start` to epoch `end`, both fractional."""
+        warmed = min(end / self.warmup_epochs, 1.0) if self.warmup_epochs else 1.0
+        decayed = max(start / self.epochs - self.hold, 0.0) / (1 - self.hold)
+        left = 1 - decayed if self.decay == "linear" else (1 + math.cos(math.pi * decayed)) / 2
+        return self.lr * warmed * (self.final_lr_ratio + (1 - self.final_lr_ratio) * left)
+
+    def ema_weight(self, start: float, end: float) -> float:
+        """That step's weight in the moving average, which spans the last `ema` share of the training so far."""
+        return min((end - start) / (self.ema * end), 1.0) if self.ema else 1.0

@@ -1,0 +1,49 @@
+"""Trained weights, with everything that prediction needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from detectors import tensor_file
+from detectors.build import build_model
+from detectors.errors import InputError, validating
+from detectors.model import Detector
+from detectors.spec import ModelSpec
+
+FORMAT = 1
+
+
+class WeightsHeader(BaseModel):
+    """`preprocessing` is the data side's record of how raw pixels became the network's input."""
+
+    spec: ModelSpec
+    bands: int
+    classes: list[str]
+    preprocessing: dict[str, Any]
+    largest_object: float
+    confidence: float
+    nms_iou: float
+
+
+@dataclass(frozen=True)
+class Weights:
+    model: Detector
+    header: WeightsHeader
+
+    def to_bytes(self) -> bytes:
+        return tensor_file.pack("weights", FORMAT, self.model.state_dict(), self.header.model_dump(mode="json"))
+
+    @staticmethod
+    def from_bytes(data: bytes, source: str) -> Weights:
+        tensors, fields = tensor_file.unpack("weights", FORMAT, data, source)
+        with validating(source):
+            header = WeightsHeader(**fields)
+        model = build_model(header.spec, header.bands, len(header.classes))
+        try:
+            model.load_state_dict(tensors)
+        except RuntimeError:
+            raise InputError(f"{source}: its tensors don't fit the model that its header describes.") from None
+        return Weights(model.eval(), header)

@@ -1,0 +1,1 @@
+"""The commands: experiments, runs on Ray Train, tracking and prediction."""

@@ -1,0 +1,111 @@
+"""Connects to a Ray cluster, or starts a private one that stays on loopback."""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+from data_io import storage
+from data_io.preparation.cutting import Job, run_job
+from detectors.errors import InputError
+from detectors.hardware import DeviceKind, Hardware
+from ray_jobs.experiment import Experiment
+from ray_jobs.machines import Machines, cluster_address, local_cores
+
+# Ray reads these as it is imported, so this module comes before any other import of it.
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.25")
+if cluster_address() is None:
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name: the node's address is 127.0.0.1
+
+import ray
+
+OBJECT_STORE_BYTES = 256 * 2**20
+"""Data does not pass through Ray's object store, which would otherwise take a third of the memory."""
+
+
+@contextmanager
+def connection() -> Iterator[None]:
+    """Ray, for as long as this is open. A connection that the caller already has is used and left open."""
+    if ray.is_initialized():
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="satdet-") as private_home:
+        try:
+            _connect() if cluster_address() else _start(Path(private_home))
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _connect() -> None:
+    try:
+        ray.init(cluster_address(), log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise InputError(
+            f"Cannot reach Ray at RAY_ADDRESS={cluster_address()}: {error} Unset it to run here."
+        ) from None
+
+
+def _start(private_home: Path) -> None:
+    # Without this file in HOME, Ray asks three cloud metadata addresses where it is, even with usage stats off.
+    (private_home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    loopback = socket.if_indextoname(1)
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    inherited = {"HOME": str(private_home), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    with mock.patch.dict(os.environ, inherited):
+        ray.init(
+            "local",
+            num_cpus=local_cores(),
+            object_store_memory=OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
+
+
+def require_shared(*uris: str) -> None:
+    for uri in uris:
+        if storage.is_local(uri) and len(_nodes()) > 1:
+            raise InputError(f"{uri} is on one node's disk, and the cluster has several. Use an s3:// URI.")
+
+
+def cluster_machines(experiment: Experiment) -> Machines:
+    """The driver's node may have no GPU, so a worker node is asked what it does well."""
+    on_gpus = experiment.device != "cpu" and any(node.get("GPU") for node in _nodes())
+    if experiment.device == "cuda" and not on_gpus:
+        raise InputError("device=cuda, but no node of the cluster has a GPU.")
+    nodes = [node for node in _nodes() if node.get("GPU" if on_gpus else "CPU")]
+    if not nodes:
+        raise InputError("No node of the cluster offers a CPU. Start a worker node.")
+    kind: DeviceKind = "cuda" if on_gpus else "cpu"
+    probe = ray.remote(lambda: Hardware.detect(kind, experiment.precision))
+    options = probe.options(num_cpus=0 if on_gpus else 0.01, num_gpus=0.01 if on_gpus else 0)
+    hardware = ray.get(options.remote())
+    cores, gpus = (tuple(int(node.get(resource, 0)) for node in nodes) for resource in ("CPU", "GPU"))
+    return Machines(cores, gpus, hardware)
+
+
+def run_on_cluster(jobs: Sequence[Job]) -> Iterator[None]:
+    """Preparation's jobs, as Ray tasks."""
+    with connection():
+        require_shared(jobs[0].out, jobs[0].images[0].file.uri)
+        task = ray.remote(run_job)
+        pending = [task.remote(job) for job in jobs]
+        while pending:
+            [done], pending = ray.wait(pending)
+            try:
+                yield ray.get(done)
+            except ray.exceptions.RayTaskError as error:
+                raise (error.cause if isinstance(error.cause, InputError) else error) from None
+
+
+def _nodes() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]

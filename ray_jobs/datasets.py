@@ -1,0 +1,50 @@
+"""Preparation as the commands use it: with a progress bar, and on the cluster if there is one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from rich.progress import track
+
+from data_io import storage
+from data_io.dataset import Dataset
+from data_io.preparation.cutting import Job
+from data_io.preparation.prepare import prepare, run_in_threads
+from data_io.settings import DataSettings
+from detectors.errors import InputError
+from ray_jobs.home import Home
+from ray_jobs.terminal import messages, say, show_dataset
+
+
+def prepare_dataset(source: str, out: str, settings: DataSettings, home: str, on_cluster: bool) -> Dataset:
+    def runner(jobs: Sequence[Job]) -> Iterable[object]:
+        say(f"Preparing {sum(len(job.images) for job in jobs):,} scenes from {source}")
+        run = run_in_threads
+        if on_cluster:
+            from ray_jobs.cluster import run_on_cluster as run
+        return track(
+            run(jobs), "Preparing", len(jobs), console=messages, transient=True, disable=not messages.is_terminal
+        )
+
+    return prepare(source, out, settings, runner, skipped=[home])
+
+
+def dataset_for_training(source: str, settings: DataSettings, home: Home, on_cluster: bool) -> Dataset:
+    """A prepared data set as it is. Anything else is prepared into the home, once."""
+    uri = storage.locate(source)
+    if dataset := Dataset.find(uri):
+        for key, value in settings.model_dump(exclude_unset=True, exclude={"resize"}).items():
+            if value != getattr(dataset.manifest.settings, key):
+                raise InputError(f"data.{key} has no effect on a prepared data set. Pass it to `satdet prepare`.")
+    else:
+        out = home.dataset(uri, settings)
+        earlier = Dataset.find(out)
+        dataset = prepare_dataset(uri, out, settings.model_copy(update={"resize": None}), home.uri, on_cluster)
+        if dataset != earlier:
+            show_dataset(dataset.manifest, messages)
+    for split, role in (("train", "training"), ("val", "validation")):
+        if split not in dataset.manifest.splits or not dataset.manifest.splits[split].boxes:
+            raise InputError(
+                f"{uri} leaves no box for {role}. Splits are by scene: label at least two different scenes."
+            )
+    return dataset

@@ -1,0 +1,150 @@
+"""An experiment's settings: bundled or user YAML, with `key=value` on top."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from data_io import storage
+from data_io.augment import Augmentation
+from data_io.settings import DataSettings
+from detectors.errors import InputError, validating
+from detectors.spec import ModelSpec
+from detectors.training.settings import Optimisation
+
+CONFIGS = Path(str(files("configs") / "models")).parent
+
+
+class Recipe(Augmentation, Optimisation):
+    """How a model is trained."""
+
+
+class Experiment(BaseModel):
+    """`name` and `recipe_name` are labels. None means that the value is taken from the hardware."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    recipe_name: str
+    model: ModelSpec
+    recipe: Recipe
+    data: DataSettings = DataSettings()
+    seed: int = Field(0, ge=0, lt=2**32)
+    workers: int | None = Field(None, ge=1)
+    device: Literal["cpu", "cuda"] | None = None
+    precision: Literal["float32", "bfloat16", "float16"] | None = None
+
+    @model_validator(mode="after")
+    def _give_every_worker_an_image(self) -> Self:
+        if self.workers and self.workers > self.recipe.batch:
+            raise ValueError(f"recipe.batch={self.recipe.batch} is the total, and cannot feed {self.workers} workers")
+        return self
+
+
+_SECTION_KEYS: dict[str, type[BaseModel]] = {"model": ModelSpec, "recipe": Recipe, "data": DataSettings}
+DATA_KEYS = ("data", *(f"data.{key}" for key in DataSettings.model_fields))
+KEYS = (
+    *(key for key in Experiment.model_fields if key not in ("name", "recipe_name", "model")),
+    *(f"{section}.{key}" for section, kind in _SECTION_KEYS.items() for key in kind.model_fields),
+)
+
+
+def bundled(folder: str) -> list[str]:
+    return sorted(path.stem for path in (CONFIGS / folder).glob("*.yaml"))
+
+
+def load_experiment(model: str, settings: Sequence[str] = ()) -> Experiment:
+    """`model` is a bundled name or a YAML file, and `settings` are `key=value` as on the command line."""
+    given = _parse(settings, KEYS)
+    model_fields = _read("models", "model", model)
+    with validating(model):
+        family = ModelSpec(**model_fields).family
+    family = given.get("model.family", family)
+    recipe_name = str(given.pop("recipe", "fast"))
+    values = _flatten({"model": model_fields}) | _recipe(recipe_name, family) | _data(given) | given
+    with validating("Settings"):
+        experiment = Experiment(name=storage.stem(model), recipe_name=storage.stem(recipe_name), **_nest(values))
+    if experiment.recipe.crop == "none":
+        for key in given.keys() & {"recipe.object_share", "recipe.full_size_share"}:
+            raise InputError(f"{key} has no effect with recipe.crop=none.")
+    return experiment
+
+
+def load_data_settings(settings: Sequence[str]) -> DataSettings:
+    given = _parse(settings, DATA_KEYS)
+    with validating("Settings under data"):
+        return DataSettings(**_nest(_data(given) | given)["data"])
+
+
+def _parse(settings: Sequence[str], known: Sequence[str]) -> dict[str, Any]:
+    values = {}
+    for setting in settings:
+        key, equals, text = setting.partition("=")
+        if not equals or not text:
+            raise InputError(f"Expected key=value, but found {setting!r}.")
+        try:
+            # Values stay text until their field converts them, so `seed=010` is ten and `no` is not False.
+            values[key] = None if text == "null" else yaml.load(text, yaml.BaseLoader)
+        except yaml.YAMLError:
+            raise InputError(f"The value in {setting!r} is not valid YAML. Write a list as [2,3].") from None
+    _refuse_unknown(values, known, "")
+    return values
+
+
+def _refuse_unknown(keys: Iterable[str], known: Sequence[str], where: str) -> None:
+    for key in keys:
+        if key not in known:
+            close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"The keys are: {', '.join(known)}."
+            raise InputError(f"{where}{key} is not a setting of this command. {hint}")
+
+
+def _read(folder: str, kind: str, name: str, extra_names: Sequence[str] = ()) -> dict[str, Any]:
+    if name in bundled(folder):
+        return storage.read_mapping(str(CONFIGS / folder / f"{name}.yaml"))
+    if storage.suffix(name) not in (".yaml", ".yml"):
+        names = ", ".join(extra_names or bundled(folder))
+        raise InputError(f"There is no {kind} named {name!r}. Use one of {names}, or a YAML file.")
+    return storage.read_mapping(storage.locate(name))
+
+
+def _recipe(name: str, family: str) -> dict[str, Any]:
+    """A user's recipe file states only what differs from `fast`."""
+    if name == "paper":
+        name = "paper_yolov5" if family == "yolov5" else "paper_yolov8"
+    values = _flatten(_read("recipes", "recipe", name, ("fast", "paper")))
+    _refuse_unknown(values, [key for key in KEYS if key.startswith(("recipe.", "data."))], f"{name}: ")
+    return values if name == "fast" else _recipe("fast", family) | values
+
+
+def _data(given: dict[str, Any]) -> dict[str, Any]:
+    """Takes `data=NAME` out of `given`, and returns the settings that it stands for."""
+    name = given.pop("data", None)
+    values = _flatten({"data": _read("datasets", "data configuration", str(name))}) if name else {}
+    _refuse_unknown(values, DATA_KEYS, f"{name}: ")
+    return values
+
+
+def _flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for section, content in nested.items():
+        flat |= (
+            {f"{section}.{key}": value for key, value in content.items()}
+            if isinstance(content, dict)
+            else {section: content}
+        )
+    return flat
+
+
+def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {section: {} for section in _SECTION_KEYS}
+    for key, value in flat.items():
+        section, _, field = key.rpartition(".")
+        (nested[section] if section else nested)[field] = value
+    return nested

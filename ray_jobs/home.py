@@ -1,0 +1,53 @@
+"""The place that holds data sets, runs and the embedded MLflow store."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from data_io import storage
+from data_io.cache import cache_folder
+from data_io.settings import DataSettings
+from detectors.errors import InputError
+from ray_jobs.runs import Run
+
+DEFAULT = "satdet-runs"
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def home_location(location: str | os.PathLike[str] | None) -> str:
+    return os.fspath(location or os.environ.get("SATDET_HOME") or DEFAULT)
+
+
+@dataclass(frozen=True)
+class Home:
+    uri: str
+
+    @staticmethod
+    def at(location: str | os.PathLike[str] | None = None) -> Home:
+        given = home_location(location)
+        inside_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+        if inside_job and storage.is_local(given) and not os.path.isabs(os.path.expanduser(given)):
+            raise InputError("Ray deletes a job's working folder. Pass --home with an absolute path or an s3:// URI.")
+        return Home(storage.locate(given))
+
+    def run(self, name: str) -> Run:
+        return Run(storage.join(self.uri, "runs", name))
+
+    def runs(self) -> list[Run]:
+        return [Run(uri) for uri in storage.children(storage.join(self.uri, "runs"))]
+
+    def dataset(self, source: str, settings: DataSettings) -> str:
+        """Where `train` keeps what it prepares from a source."""
+        return storage.join(self.uri, "datasets", digest(source, settings.given()))
+
+    @property
+    def local_folder(self) -> Path:
+        """For what cannot live in object storage, and can be made again."""
+        return Path(self.uri) if storage.is_local(self.uri) else cache_folder() / "homes" / digest(self.uri)

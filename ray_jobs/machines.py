@@ -1,0 +1,55 @@
+"""Where a run goes: this machine, or the cluster that RAY_ADDRESS names. Nothing here needs Ray."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from detectors.errors import InputError
+from ray_jobs.experiment import Experiment
+
+if TYPE_CHECKING:
+    from detectors.hardware import Hardware
+
+
+@dataclass(frozen=True)
+class Machines:
+    """The nodes that can take workers: each one's cores and GPUs, and what they compute in."""
+
+    cores: tuple[int, ...]
+    gpus: tuple[int, ...]
+    hardware: Hardware
+
+    @staticmethod
+    def local(experiment: Experiment) -> Machines:
+        import torch  # `prepare` uses this module, and needs no torch
+
+        from detectors.hardware import Hardware
+
+        hardware = Hardware.detect(experiment.device, experiment.precision)
+        return Machines((local_cores(),), (torch.cuda.device_count() if hardware.kind == "cuda" else 0,), hardware)
+
+    def workers(self, experiment: Experiment) -> int:
+        """By default, every GPU of one node, or one worker on CPUs."""
+        on_gpus = self.hardware.kind == "cuda"
+        count = experiment.workers or (min(max(self.gpus), experiment.recipe.batch) if on_gpus else 1)
+        available, unit = (sum(self.gpus), "GPU") if on_gpus else (sum(self.cores), "core")
+        if count > available:
+            raise InputError(f"workers={count} needs a {unit} each, and there are {available}. Lower workers.")
+        return count
+
+    def cores_per_worker(self, workers: int) -> int:
+        """A GPU's worker gets its share of the node. CPU workers share the cores of one node, if they fit on it."""
+        if self.hardware.kind == "cuda":
+            return min(cores // gpus for cores, gpus in zip(self.cores, self.gpus, strict=True))
+        return max(max(self.cores) // workers, 1)
+
+
+def cluster_address() -> str | None:
+    address = os.environ.get("RAY_ADDRESS")
+    return None if address in (None, "", "local") else address
+
+
+def local_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,95 @@
+"""A run's folder in storage, which is the record of it."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel
+
+from data_io import storage
+from detectors.errors import InputError, require_format, validating
+from detectors.evaluation.metrics import Metrics
+from detectors.training.history import EpochRecord
+
+FORMAT = 1
+
+
+class Record(BaseModel):
+    format: int = FORMAT
+
+
+class Description(Record):
+    """Written when a run first starts. `token` tells it from an earlier, deleted run of the same name."""
+
+    token: str
+    title: str
+    started_at: float
+    commit: str
+    source: str
+    images_per_epoch: int
+    parameters: dict[str, Any]
+
+
+class Progress(Record):
+    """`saved` is the number of epochs in the checkpoint."""
+
+    epochs: float
+    saved: int
+
+
+class History(Record):
+    epochs: list[EpochRecord]
+
+
+class Result(Record):
+    """Written last: a run is done when it has one. `metrics` are those of the weights, on `split`."""
+
+    metrics: Metrics
+    split: Literal["val", "test"]
+    epoch: int
+    resumed_from_epoch: int
+    images_per_second: float
+
+
+Kind = TypeVar("Kind", bound=Record)
+
+
+@dataclass(frozen=True)
+class Run:
+    uri: str
+
+    @property
+    def name(self) -> str:
+        return storage.name(self.uri)
+
+    @property
+    def weights(self) -> str:
+        return storage.join(self.uri, "weights.safetensors")
+
+    @property
+    def checkpoint(self) -> str:
+        return storage.join(self.uri, "checkpoint.safetensors")
+
+    @property
+    def picture(self) -> str:
+        return storage.join(self.uri, "predictions.png")
+
+    def read(self, kind: type[Kind]) -> Kind | None:
+        uri = self._location(kind)
+        if not storage.exists(uri):
+            return None
+        try:
+            content = json.loads(storage.read_bytes(uri))
+        except ValueError as error:
+            raise InputError(f"{uri} is damaged ({error}). Delete it, and run the command again.") from None
+        require_format(uri, content.get("format", FORMAT), FORMAT)
+        with validating(uri):
+            return kind(**content)
+
+    def write(self, record: Record) -> None:
+        storage.write_bytes(self._location(type(record)), record.model_dump_json(indent=1).encode())
+
+    def _location(self, kind: type[Record]) -> str:
+        return storage.join(self.uri, f"{kind.__name__.lower()}.json")

@@ -1,0 +1,75 @@
+"""What the commands print. Results go to stdout and everything else to stderr."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from data_io.dataset import Manifest
+    from data_io.labels.source import Dropped
+    from detectors.evaluation.metrics import Figures, Metrics
+
+# Markup is off, so a class named [bold] stays text.
+results = Console(markup=False, emoji=False, highlight=False)
+messages = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+def printable(text: object) -> str:
+    """Without control characters, which a terminal would obey."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", str(text))
+
+
+def say(text: str, console: Console = messages) -> None:
+    console.print(printable(text), soft_wrap=True)
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], console: Console = results) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for number, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if number else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console.print(table)
+
+
+def show_metrics(metrics: Metrics) -> None:
+    def row(name: str, figures: Figures) -> list[str]:
+        values = (figures.map50, figures.map50_95, figures.precision, figures.recall, figures.iou)
+        return [name, *(f"{value:.3f}" for value in values)]
+
+    rows = [row(name, figures) for name, figures in metrics.per_class.items()]
+    show_table(
+        ("class", "mAP50", "mAP50:95", "precision", "recall", "IoU"),
+        [*rows, row("(mean)", metrics)] if len(rows) > 1 else rows,
+    )
+    say(f"Precision, recall and IoU are at confidence {metrics.confidence:.3f}.", results)
+
+
+def show_dataset(manifest: Manifest, console: Console = results) -> None:
+    classes = manifest.statistics.items()
+    show_table(
+        ("class", "objects", "mean side (px)"),
+        [(name, f"{row.objects:,}", f"{row.mean_side:.1f}" if row.mean_side else "-") for name, row in classes],
+        console,
+    )
+    show_table(
+        ("split", "scenes", "chips", "boxes"),
+        [
+            (name, f"{split.scenes:,}", f"{split.chips:,}", f"{split.boxes:,}")
+            for name, split in manifest.splits.items()
+        ],
+        console,
+    )
+    show_tally("Dropped", manifest.dropped, console)
+    show_tally("Note", manifest.notes, console)
+
+
+def show_tally(heading: str, tally: Dropped, console: Console = results) -> None:
+    for reason, count in tally.counts.items():
+        say(f"{heading}: {reason}: {count:,}. First: {tally.examples[reason]}", console)

@@ -1,0 +1,30 @@
+"""The `ui` command."""
+
+from __future__ import annotations
+
+import socket
+
+from detectors.errors import InputError
+from ray_jobs.home import Home
+from ray_jobs.terminal import say
+from ray_jobs.tracking import Tracker, has_server, serve_ui
+
+
+def open_ui(location: str | None, port: int) -> None:
+    """Fills the embedded store from storage, then serves it until Ctrl-C."""
+    home = Home.at(location)
+    if has_server():
+        raise InputError("MLFLOW_TRACKING_URI names a server, which has its own UI. Open that, or unset the variable.")
+    if not (runs := home.runs()):
+        raise InputError(f"{home.uri} has no runs. Train first, or pass the --home that you trained with.")
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise InputError(f"Cannot listen on port {port}: {error.strerror}. Pass another --port.") from None
+    tracker = Tracker(home)
+    for run in runs:
+        tracker.sync(run)
+    say(
+        f"MLflow's UI is starting at http://127.0.0.1:{port}/#/experiments/{tracker.experiment}/runs (Ctrl-C stops it)."
+    )
+    serve_ui(home, port)

@@ -1,0 +1,92 @@
+"""What each rank does, under Ray or in a plain process."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+
+from data_io import pictures, storage
+from data_io.loader import Loader
+from detectors import boxes as box_ops
+from detectors.build import build_model, fit_to_boxes
+from detectors.checkpoint import Checkpoint
+from detectors.training.learner import Learner
+from detectors.training.ranks import Ranks
+from detectors.training.trainer import Trainer
+from detectors.weights import Weights, WeightsHeader
+from ray_jobs.plan import Plan
+from ray_jobs.recorder import Recorder
+from ray_jobs.runs import Result, Run
+from ray_jobs.scan import Predictor
+
+PICTURED_CHIPS = 4
+
+
+def train_rank(plan: Plan, run: Run, cores: int) -> None:
+    """Trains from the run's checkpoint, if it has one, and commits the result."""
+    on_cpu = plan.hardware.kind == "cpu"
+    torch.set_num_threads(cores if on_cpu else 1)
+    ranks, recipe, manifest = Ranks(), plan.recipe, plan.dataset.manifest
+    loader = Loader(
+        plan.dataset,
+        plan.preprocessing,
+        recipe,
+        epochs=recipe.epochs,
+        batch=recipe.batch,
+        seed=plan.seed,
+        rank=ranks.rank,
+        ranks=ranks.size,
+        threads=1 if on_cpu else min(cores, 8),
+    )
+    sizes = box_ops.sides(loader.readers["train"].index.boxes)
+    spec = fit_to_boxes(plan.model, sizes * plan.preprocessing.scale)
+    torch.manual_seed(plan.seed)
+    model = build_model(spec, plan.preprocessing.bands, len(manifest.classes))
+    has_test = "test" in manifest.splits and manifest.splits["test"].boxes > 0
+    trainer = Trainer(Learner(model, recipe, plan.hardware, ranks), loader, choose_best=has_test)
+    if storage.exists(run.checkpoint):
+        trainer.restore(Checkpoint.from_bytes(storage.read_bytes(run.checkpoint), run.checkpoint))
+    resumed_from_epoch = len(trainer.history)
+
+    with Recorder(run, trainer) if ranks.rank == 0 else nullcontext() as recorder:
+        for _ in trainer.epochs():
+            if recorder:
+                recorder.save()
+    metrics = trainer.conclude()
+    if ranks.rank != 0:
+        return
+
+    header = WeightsHeader(
+        spec=spec,
+        bands=plan.preprocessing.bands,
+        classes=manifest.classes,
+        preprocessing=plan.preprocessing.model_dump(),
+        largest_object=sizes.max(),
+        confidence=metrics.confidence,
+        nms_iou=recipe.nms_iou,
+    )
+    weights = Weights(trainer.learner.average, header)
+    storage.write_bytes(run.weights, weights.to_bytes())
+    storage.write_bytes(run.picture, _picture(Predictor(weights, plan.hardware), loader))
+    train_seconds = sum(record.train_seconds for record in trainer.history)
+    run.write(
+        Result(
+            metrics=metrics,
+            split="test" if has_test else "val",
+            epoch=trainer.chosen().epoch,
+            resumed_from_epoch=resumed_from_epoch,
+            images_per_second=manifest.splits["train"].chips * recipe.epochs / train_seconds,
+        )
+    )
+
+
+def _picture(predictor: Predictor, loader: Loader) -> bytes:
+    reader, panels = loader.readers["val"], []
+    for chip in pictures.spread(np.flatnonzero(np.diff(reader.index.first_box)), PICTURED_CHIPS):
+        pixels, truth = reader[chip]
+        [found] = predictor.detect_windows([pixels])
+        title = f"{reader.index.scene[chip].decode()}: {len(found)} found, {len(truth)} labelled"
+        panels.append(pictures.panel(pictures.as_image(pixels), found, title))
+    return pictures.sheet(panels, loader.classes)
