@@ -73,8 +73,7 @@ def compose(
         truth = _paste(canvas, Window(0, 0, side, side), chips[0], origin + shift, zoom)
     if settings.brightness:
         gain = np.float32(1 + random.uniform(-settings.brightness, settings.brightness))
-        top, half_step = (255, 0.5) if canvas.dtype == np.uint8 else (1, 0)
-        canvas[:] = np.minimum(canvas * gain + half_step, top)
+        canvas[:] = np.minimum(canvas * gain + 0.5, 255) if canvas.dtype == np.uint8 else canvas * gain
     return Truth(_flip(canvas, truth.boxes, settings, random), truth.labels)
 
 

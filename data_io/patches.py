@@ -13,6 +13,8 @@ from data_io.stretch import Stretch
 from data_io.tiling import granule_patches
 from detectors.errors import InputError
 
+STRETCH = Stretch(kind="viirs")
+
 
 def export_patches(granules: Iterable[str], out: str) -> tuple[int, Dropped]:
     """Returns the number of patches. Their names, and a list beside them, lead labels back to the granules."""
@@ -30,7 +32,7 @@ def export_patches(granules: Iterable[str], out: str) -> tuple[int, Dropped]:
                 if not pixels.count():
                     dropped.add("patches with no valid pixel", uri)
                     continue
-                image = pictures.as_image(Stretch(kind="viirs").apply(pixels))
+                image = pictures.as_image(STRETCH.apply(pixels), STRETCH)
                 storage.write_bytes(
                     storage.join(out, f"{patch_stem(uri, window.left, window.top)}.png"), pictures.png(image)
                 )

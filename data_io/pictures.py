@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from data_io.dataset import Dataset
 from data_io.shards import read_chips
+from data_io.stretch import Stretch
 from detectors.structures import Array, Detections, Truth
 
 COLOURS = ("#ffd21f", "#1fd7ff", "#ff5ca8", "#6dff5c", "#ff8a1f", "#b48cff", "#ffffff", "#ff4040")
@@ -18,9 +19,9 @@ PANEL_SIDE = 640
 SHEET_CHIPS = 9
 
 
-def as_image(stretched: Array) -> Image.Image:
+def as_image(stretched: Array, stretch: Stretch) -> Image.Image:
     """The first three bands as colour, or the first as grey."""
-    pixels = stretched if stretched.dtype == np.uint8 else (stretched.astype(np.float32) * 255).round().astype(np.uint8)
+    pixels = stretch.for_display(stretched)
     return Image.fromarray(pixels[:3].transpose(1, 2, 0) if len(pixels) >= 3 else pixels[0])
 
 
@@ -76,7 +77,12 @@ def contact_sheet(dataset: Dataset) -> bytes:
             for chip, pixels in zip(chips, read_chips(file, index.place[chips]), strict=True):
                 name = index.scene[chip].decode()
                 panels.append(
-                    panel(as_image(manifest.preprocessing.stretched(pixels, name)), index.truth(chip), name, 480)
+                    panel(
+                        as_image(manifest.preprocessing.stretched(pixels, name), manifest.preprocessing.stretch),
+                        index.truth(chip),
+                        name,
+                        480,
+                    )
                 )
     return sheet(panels, manifest.classes)
 

@@ -28,6 +28,16 @@ class File(NamedTuple):
     stamp: str
 
 
+class _TextLoader(yaml.BaseLoader):
+    def construct_scalar(self, node: Any) -> Any:
+        return None if node.style is None and node.value in ("", "~", "null") else node.value
+
+
+def parse_yaml(text: str) -> Any:
+    """Every scalar stays text but null, so that a class named `no` is not False and `010` is not eight."""
+    return yaml.load(text, _TextLoader)
+
+
 def is_local(uri: str) -> bool:
     return "://" not in uri
 
@@ -113,10 +123,9 @@ def read_text(uri: str, limit: int = MAX_TEXT_BYTES) -> str:
         raise InputError(f"{uri} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
 
 
-def read_mapping(uri: str, as_text: bool = False) -> dict[str, Any]:
-    """A YAML mapping. With `as_text` every value stays a string, so that a class named `no` is not False."""
+def read_mapping(uri: str) -> dict[str, Any]:
     try:
-        value = yaml.load(read_text(uri), yaml.BaseLoader if as_text else yaml.SafeLoader)
+        value = parse_yaml(read_text(uri))
     except yaml.YAMLError as error:
         detail = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise InputError(f"{uri} is not valid YAML: {detail}") from None

@@ -1,4 +1,4 @@
-"""From a file's own units to 0..1."""
+"""From a file's own units to the values that a network takes."""
 
 from __future__ import annotations
 
@@ -14,37 +14,55 @@ from detectors.structures import Array, Truth
 StretchKind = Literal["byte", "linear", "viirs"]
 TAIL_PERCENT = 0.1
 SAMPLE_PIXELS = 2**16
+MIN_SPREAD = 0.05
 
 
 class Stretch(BaseModel):
-    """`byte` keeps 8-bit values. `linear` maps each band's `low`..`high`. `viirs` is computed for each window."""
+    """`byte` keeps 8-bit values. `linear` maps each band's `low`..`high` to 0..1. `viirs` does so window by window.
+
+    The last two are then standardised by each band's `mean` and `spread`. A faint signal on a bright level
+    would otherwise drown in batch norm's epsilon, and in the step from that level to the padding's zero.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     kind: StretchKind
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
+    mean: tuple[float, ...] = (0.5,)
+    spread: tuple[float, ...] = (12**-0.5,)  # of the even distribution that `viirs` aims at
 
     @property
     def dtype(self) -> type[np.uint8 | np.float16]:
         return np.uint8 if self.kind == "byte" else np.float16
 
     def apply(self, pixels: RawPixels) -> Array:
-        """uint8 in 0..255 for `byte`, and otherwise float16 in 0..1. Invalid pixels become 0."""
+        """uint8 for `byte`, and otherwise standardised float16. Invalid pixels become 0, as padding is."""
         if self.kind == "byte":
             return np.asarray(pixels.filled(0))
         if self.kind == "viirs":
-            return np.stack([_night_band(band) for band in pixels])
-        low, high = (np.array(values)[:, None, None] for values in (self.low, self.high))
-        scaled = np.clip((pixels.filled(0) - low) / (high - low), 0, 1)
-        return np.where(np.ma.getmaskarray(pixels), 0, scaled).astype(np.float16)
+            unit = np.stack([_night_band(band) for band in pixels])
+        else:
+            unit = np.clip((pixels.filled(0) - _column(self.low)) / (_column(self.high) - _column(self.low)), 0, 1)
+        standard = (unit - _column(self.mean)) / _column(self.spread)
+        return np.where(np.ma.getmaskarray(pixels), 0, standard).astype(np.float16)
+
+    def for_display(self, applied: Array) -> Array:
+        """The result of `apply` as uint8, with the stretch's 0..1 running from black to white."""
+        if self.kind == "byte":
+            return applied
+        return np.asarray((255 * (applied * _column(self.spread) + _column(self.mean))).round().clip(0, 255), np.uint8)
+
+
+def _column(values: Sequence[float]) -> Array:
+    return np.array(values)[:, None, None]
 
 
 def _night_band(band: RawPixels) -> Array:
     """YOLO-DCAT, section 2.1: the minimum goes to 0 and the median to 0.5; clip; apply the CDF of a fitted normal."""
     from scipy.special import ndtr  # slow to import, and few data sets need it
 
-    result = np.zeros(band.shape, np.float16)
+    result = np.zeros(band.shape)
     valid = ~np.ma.getmaskarray(band)
     values = band.data[valid].astype(np.float64)
     if values.size and np.ptp(values) > 0:
@@ -54,35 +72,47 @@ def _night_band(band: RawPixels) -> Array:
     return result
 
 
-def value_range(pixels: RawPixels, truth: Truth) -> Array:
-    """(2, bands): the low and high values that matter in one chip, or NaN for a band with no valid pixel.
+def band_statistics(pixels: RawPixels, truth: Truth) -> Array:
+    """(bands, 4): one chip's low, high, mean and standard deviation, or NaN for a band with no valid pixel.
 
-    Objects may cover less than the tail that is cut, so their own pixels get a range too.
+    Objects may cover less than the tail that is cut, so their own pixels widen the range.
     """
     inside = np.zeros(pixels.shape[1:], bool)
     for left, top, right, bottom in truth.boxes.round().astype(int):
         inside[top:bottom, left:right] = True
-    ranges = np.full((2, len(pixels)), np.nan)
-    for index, band in enumerate(pixels):
-        ends = [
-            np.percentile(values[:: 1 + values.size // SAMPLE_PIXELS].astype(np.float64), (tail, 100 - tail))
-            for values, tail in ((band.compressed(), TAIL_PERCENT), (band[inside].compressed(), 10 * TAIL_PERCENT))
-            if values.size
-        ]
-        if ends:
-            ranges[:, index] = np.min(ends), np.max(ends)
-    return ranges
+    statistics = np.full((len(pixels), 4), np.nan)
+    for row, band in zip(statistics, pixels, strict=True):
+        values, objects = _sample(band), _sample(band[inside])
+        if values.size:
+            ends = [
+                np.percentile(sample, (tail, 100 - tail))
+                for sample, tail in ((values, TAIL_PERCENT), (objects, 10 * TAIL_PERCENT))
+                if sample.size
+            ]
+            values = values.clip(np.min(ends), np.max(ends))
+            row[:] = np.min(ends), np.max(ends), values.mean(), values.std()
+    return statistics
 
 
-def fit_linear(ranges: Sequence[Array], has_objects: Array) -> Stretch:
+def _sample(pixels: RawPixels) -> Array:
+    values = pixels.compressed()
+    return np.asarray(values[:: 1 + values.size // SAMPLE_PIXELS], np.float64)
+
+
+def fit_linear(statistics: Sequence[Array], has_objects: Array) -> Stretch:
     """One range that covers nine chips in ten, among those with objects and among those without."""
-    stacked = np.stack(ranges)
-    lows, highs = [], []
-    for band in np.moveaxis(stacked, 2, 0):
+    fitted = []
+    for band in np.stack(statistics, axis=1):
         known = ~np.isnan(band[:, 0])
+        if not known.any():
+            fitted.append((0.0, 1.0, 0.0, 1.0))
+            continue
         groups = [band[known & chosen] for chosen in (has_objects, ~has_objects) if (known & chosen).any()]
-        low = min((np.percentile(group[:, 0], 5, method="higher") for group in groups), default=0.0)
-        high = max((np.percentile(group[:, 1], 95, method="lower") for group in groups), default=1.0)
-        lows.append(low)
-        highs.append(high if high > low else low + (abs(low) or 1.0))
-    return Stretch(kind="linear", low=tuple(lows), high=tuple(highs))
+        low = min(np.percentile(group[:, 0], 5, method="higher") for group in groups)
+        width = max(np.percentile(group[:, 1], 95, method="lower") for group in groups) - low or abs(low) or 1.0
+        means, deviations = ((band[known, 2] - low) / width).clip(0, 1), (band[known, 3] / width).clip(0, 0.5)
+        spread = max(np.sqrt(np.mean(deviations**2) + means.var()), MIN_SPREAD)
+        fitted.append((low, low + width, means.mean(), spread))
+    return Stretch(
+        kind="linear", **dict(zip(("low", "high", "mean", "spread"), zip(*fitted, strict=True), strict=True))
+    )

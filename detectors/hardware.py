@@ -54,7 +54,7 @@ class Hardware:
         return torch.contiguous_format if (self.kind, self.precision) == ("cuda", "float32") else torch.channels_last
 
     def network_input(self, images: Array, device: torch.device) -> Tensor:
-        """Images in 0..1 on the device. They cross the bus at their stored size."""
+        """Images on the device, with uint8 scaled to 0..1. They cross the bus at their stored size."""
         dtype = getattr(torch, self.precision)
         pixels = upload(images, device).to(dtype, memory_format=self.layout)
         return pixels.div_(255) if images.dtype == np.uint8 else pixels

@@ -12,7 +12,7 @@ from detectors.layers.convolution import ConvUnit
 
 
 class Detector(nn.Module):
-    """Takes (images, bands, height, width) in 0..1, with sides that are multiples of 32."""
+    """Takes (images, bands, height, width), with sides that are multiples of 32."""
 
     def __init__(self, backbone: nn.Module, neck: nn.Module, head: Head) -> None:
         super().__init__()

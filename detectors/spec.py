@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, field_validator, model_validator
@@ -31,8 +32,8 @@ class ModelSpec(BaseModel):
     def _accept_bare_rates(cls, value: object) -> object:
         return str(value).split(",") if isinstance(value, int | str) else value
 
-    @model_validator(mode="after")
-    def _refuse_idle_fields(self) -> Self:
+    def refuse_idle(self, names: Container[str]) -> None:
+        """Raises ValueError if one of these fields has no effect on this model."""
         needs = {
             "anchors": (self.family == "yolov5", "family=yolov5"),
             "dilations": (self.mdrc != "none", "mdrc"),
@@ -41,8 +42,12 @@ class ModelSpec(BaseModel):
             "context_fusion": (self.context != "none", "context"),
         }
         for name, (met, needed) in needs.items():
-            if not met and getattr(self, name) != type(self).model_fields[name].default:
+            if not met and name in names:
                 raise ValueError(f"model.{name} has no effect without model.{needed}")
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        self.refuse_idle(self.model_dump(exclude_defaults=True))
         if self.family != "yolov5" and "c3" in (self.mdrc, self.attention_site):
             raise ValueError("the site c3 needs model.family=yolov5")
         return self

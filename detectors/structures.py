@@ -87,7 +87,7 @@ class Detections:
 
 @dataclass(frozen=True)
 class Batch:
-    """Images (n, bands, side, side), as uint8 or as float16 in 0..1, with each one's objects.
+    """Images (n, bands, side, side), as uint8 or as standardised float16, with each one's objects.
 
     The boxes stay on the host and are not padded. A loss pairs them with anchors there, so its
     cost follows the real pairs and it never has to ask the device for a size.

@@ -70,6 +70,10 @@ def load_experiment(model: str, settings: Sequence[str] = ()) -> Experiment:
     values = _flatten({"model": model_fields}) | _recipe(recipe_name, family) | _data(given) | given
     with validating("Settings"):
         experiment = Experiment(name=storage.stem(model), recipe_name=storage.stem(recipe_name), **_nest(values))
+    try:
+        experiment.model.refuse_idle([key.removeprefix("model.") for key in given])
+    except ValueError as error:
+        raise InputError(f"{error}.") from None
     if experiment.recipe.crop == "none":
         for key in given.keys() & {"recipe.object_share", "recipe.full_size_share"}:
             raise InputError(f"{key} has no effect with recipe.crop=none.")
@@ -89,8 +93,7 @@ def _parse(settings: Sequence[str], known: Sequence[str]) -> dict[str, Any]:
         if not equals or not text:
             raise InputError(f"Expected key=value, but found {setting!r}.")
         try:
-            # Values stay text until their field converts them, so `seed=010` is ten and `no` is not False.
-            values[key] = None if text == "null" else yaml.load(text, yaml.BaseLoader)
+            values[key] = text if key in ("recipe", "data") else storage.parse_yaml(text)
         except yaml.YAMLError:
             raise InputError(f"The value in {setting!r} is not valid YAML. Write a list as [2,3].") from None
     _refuse_unknown(values, known, "")

@@ -78,7 +78,7 @@ class Predictor:
         for window, pixels in self._stretched(scene, tiles(scene.extent, self.preprocessing.window, 0)):
             [place] = box_ops.move(np.array([window]), scene.extent, whole).round().astype(int).tolist()
             size = max(place[2] - place[0], 1), max(place[3] - place[1], 1)
-            overview.paste(pictures.as_image(pixels).resize(size), place[:2])
+            overview.paste(pictures.as_image(pixels, self.preprocessing.stretch).resize(size), place[:2])
         shrunk = Detections(box_ops.move(found.boxes, scene.extent, whole), found.scores, found.labels)
         return pictures.panel(overview, shrunk, f"{storage.name(scene.uri)}: {len(found)} found", side)
 

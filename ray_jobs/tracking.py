@@ -67,15 +67,15 @@ class Tracker:
 
         home.local_folder.mkdir(parents=True, exist_ok=True)
         with FileLock(home.local_folder / ".mlflow.lock"):  # processes that create one SQLite store together crash
-            self._client: MlflowClient = MlflowClient(store_uri(home))
+            self.client: MlflowClient = MlflowClient(store_uri(home))
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
-            experiment = self._client.get_experiment_by_name(name)
+            experiment = self.client.get_experiment_by_name(name)
             if experiment is None:
-                self.experiment = self._client.create_experiment(name, None if has_server() else _artifacts(home))
+                self.experiment = self.client.create_experiment(name, None if has_server() else _artifacts(home))
             else:
                 self.experiment = experiment.experiment_id
                 if experiment.lifecycle_stage == "deleted":
-                    self._client.restore_experiment(self.experiment)
+                    self.client.restore_experiment(self.experiment)
 
     def sync(self, run: Run, status: str | None = None) -> str | None:
         """Adds what MLflow lacks of a run, and returns its id there. A run with a result is FINISHED."""
@@ -84,7 +84,7 @@ class Tracker:
         description, result, history = run.read(Description), run.read(Result), run.read(History)
         if description is None:
             return None
-        client = self._client
+        client = self.client
         found = client.search_runs([self.experiment], f"tags.`{TOKEN_TAG}` = '{description.token}'", max_results=1)
         view = (
             found[0]
@@ -129,7 +129,7 @@ class Tracker:
         with tempfile.TemporaryDirectory() as folder:
             for uri in uris:
                 Path(folder, storage.name(uri)).write_bytes(storage.read_bytes(uri))
-            self._client.log_artifacts(run_id, folder)
+            self.client.log_artifacts(run_id, folder)
 
 
 def _tags(run: Run, description: Description) -> dict[str, str]:

@@ -88,5 +88,5 @@ def _picture(predictor: Predictor, loader: Loader) -> bytes:
         pixels, truth = reader[chip]
         [found] = predictor.detect_windows([pixels])
         title = f"{reader.index.scene[chip].decode()}: {len(found)} found, {len(truth)} labelled"
-        panels.append(pictures.panel(pictures.as_image(pixels), found, title))
+        panels.append(pictures.panel(pictures.as_image(pixels, predictor.preprocessing.stretch), found, title))
     return pictures.sheet(panels, loader.classes)

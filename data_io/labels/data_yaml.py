@@ -16,13 +16,13 @@ from data_io.storage import File
 from detectors.errors import InputError
 
 SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+UNLABELLED = "images with no label file, kept as background"
 MAX_CLASSES = 10_000
-_NOTHING: tuple[object, ...] = ("", "null", "~", "None", [])
 
 
 def read_data_yaml(uri: str) -> Source:
-    fields = storage.read_mapping(uri, as_text=True)
-    fields = {key.strip().lower(): value for key, value in fields.items() if value not in _NOTHING}
+    fields = storage.read_mapping(uri)
+    fields = {key.strip().lower(): value for key, value in fields.items() if value}
     if "train" not in fields:
         raise InputError(f"{uri} has no `train:` line, which names the folder of training images.")
     source = Source(storage.parent(uri), _class_names(uri, fields))
@@ -36,6 +36,8 @@ def read_data_yaml(uri: str) -> Source:
                 source.notes.add("declared test splits with no images", f"{uri} ({entry})")
             else:
                 raise InputError(f"{uri}: `{key}: {entry}` leads to no images. Paths are relative to that file.")
+    if source.notes.counts.get(UNLABELLED) == len(source.images):
+        raise InputError(f"No label matches an image of {uri}. Those for images/X/a.png go in labels/X/a.txt.")
     return source
 
 
@@ -67,7 +69,7 @@ def _add(source: Source, folders: _Folders, images: list[File], split: str) -> N
             objects = read_yolo(labels[image], texts[image], source.classes, source.dropped)
         else:
             objects = Objects.of([], [])
-            source.notes.add("images with no label file, kept as background", image.uri)
+            source.notes.add(UNLABELLED, image.uri)
         source.images.append(LabelledImage(image, objects, split))
 
 

@@ -27,7 +27,7 @@ class _Chip:
     shard: StoredFile
     place: int
     truth: Truth
-    value_range: Array
+    statistics: Array
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _scenes_of(job: Job, source: Source) -> list[_Scene]:
                 part.shards[chip.shard],
                 chip.place,
                 Truth(np.array(chip.boxes, np.float32).reshape(-1, 4), np.array(chip.labels, np.int64)),
-                np.array(chip.value_range),
+                np.array(chip.statistics),
             )
             for chip in cut.chips
         ]
@@ -128,8 +128,8 @@ def _preprocessing(everything: list[_Scene], training: list[_Scene], settings: D
             f"A data set needs one kind of imagery: {first.name} is {kind(first.cut)}, {odd.name} is {kind(odd.cut)}."
         )
     chips = [chip for scene in training for chip in scene.chips]
-    if chips[0].value_range.size:
-        stretch = fit_linear([chip.value_range for chip in chips], np.array([len(chip.truth) > 0 for chip in chips]))
+    if chips[0].statistics.size:
+        stretch = fit_linear([chip.statistics for chip in chips], np.array([len(chip.truth) > 0 for chip in chips]))
     else:
         stretch = Stretch(kind="viirs" if first.cut.night_band or settings.stretch else "byte")
     return Preprocessing(

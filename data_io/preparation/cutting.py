@@ -19,7 +19,7 @@ from data_io.scenes.base import Scene
 from data_io.scenes.opening import open_scene
 from data_io.settings import DataSettings
 from data_io.shards import ShardWriter, StoredFile
-from data_io.stretch import value_range
+from data_io.stretch import band_statistics
 from data_io.tiling import PATCH_SIDE, tiles
 from detectors import boxes as box_ops
 from detectors.errors import InputError
@@ -31,7 +31,7 @@ CUTTING_VERSION = 1
 
 
 class CutChip(BaseModel):
-    """`value_range` is (2, bands), and empty where the stretch does not need it."""
+    """`statistics` are the bands', and empty where the stretch does not need it."""
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
@@ -40,7 +40,7 @@ class CutChip(BaseModel):
     place: int
     boxes: list[list[float]]
     labels: list[int]
-    value_range: list[list[float]]
+    statistics: list[list[float]]
 
 
 class CutScene(BaseModel):
@@ -140,7 +140,7 @@ def _cut_scene(
                 place=place,
                 boxes=inside.boxes.tolist(),
                 labels=inside.labels.tolist(),
-                value_range=value_range(pixels, inside).tolist() if linear else [],
+                statistics=band_statistics(pixels, inside).tolist() if linear else [],
             )
         )
     if not chips:

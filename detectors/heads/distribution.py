@@ -95,4 +95,4 @@ def _distribution_loss(geometry: Tensor, distances: Tensor) -> Tensor:
     """Cross-entropy against the two bins around each distance, weighted by nearness: (n, 4 x BINS), (n, 4) -> (n,)."""
     bins = torch.arange(BINS, device=geometry.device)
     shares: Tensor = (1 - (distances.clamp(0, BINS - 1.01)[..., None] - bins).abs()).clamp(min=0)
-    return -(shares * geometry.unflatten(1, (4, BINS)).log_softmax(2)).sum(2).mean(1)
+    return -(shares * functional.log_softmax(geometry.unflatten(1, (4, BINS)), 2)).sum(2).mean(1)

@@ -12,9 +12,10 @@ from detectors.hardware import Hardware
 from detectors.model import Detector
 from detectors.structures import Batch
 from detectors.training.ranks import Ranks
-from detectors.training.settings import Optimisation
+from detectors.training.settings import Optimisation, recent_weight
 
 MAX_GRADIENT_NORM = 10.0
+NORM_SPAN, NORM_MOMENTUM = 0.05, 0.03
 
 
 class Learner:
@@ -28,19 +29,24 @@ class Learner:
         self.optimiser = _optimiser(self.model, settings)
         self.scaler = torch.amp.GradScaler(hardware.kind, enabled=hardware.precision == "float16")
         self._parameters = list(self.model.parameters())
+        self._norms = [module for module in self.model.modules() if isinstance(module, nn.BatchNorm2d)]
         self._live, self._averaged = _float_state(self.model), _float_state(self.average)
 
     def step(self, batch: Batch, start: float, end: float) -> dict[str, Tensor]:
         """Learns from this rank's share of the batch that runs from epoch `start` to epoch `end`."""
+        # At a fixed momentum, the running statistics of a short training would lag far behind its weights.
+        momentum = max(recent_weight(start, end, NORM_SPAN), NORM_MOMENTUM)
+        for norm in self._norms:
+            norm.momentum = momentum
         losses = self.backward(batch)
         self.scaler.unscale_(self.optimiser)
-        nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM, foreach=True)
+        nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM)
         for group in self.optimiser.param_groups:
             group["lr"] = self.settings.lr_for(start, end)
         self.scaler.step(self.optimiser)
         self.scaler.update()
         self.optimiser.zero_grad()
-        torch._foreach_lerp_(self._averaged, self._live, self.settings.ema_weight(start, end))
+        torch._foreach_lerp_(self._averaged, self._live, recent_weight(start, end, self.settings.ema))
         return losses
 
     def backward(self, batch: Batch) -> dict[str, Tensor]:

@@ -32,6 +32,7 @@ class Optimisation(BaseModel):
         left = 1 - decayed if self.decay == "linear" else (1 + math.cos(math.pi * decayed)) / 2
         return self.lr * warmed * (self.final_lr_ratio + (1 - self.final_lr_ratio) * left)
 
-    def ema_weight(self, start: float, end: float) -> float:
-        """That step's weight in the moving average, which spans the last `ema` share of the training so far."""
-        return min((end - start) / (self.ema * end), 1.0) if self.ema else 1.0
+
+def recent_weight(start: float, end: float, span: float) -> float:
+    """The weight of the step from `start` to `end` in an average over the last `span` share of all steps so far."""
+    return min((end - start) / (span * end), 1.0) if span else 1.0

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+
+from data_io.preparation.prepare import prepare
+from data_io.synthetic.ground import write_ground_scenes
+from tests.servers import moto_server, seaweedfs_server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_environment(tmp_path_factory):
+    """No test touches the developer's cache, cluster, tracking server or credentials."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("AWS_", "MLFLOW_", "SATDET_", "RAY_ADDRESS")):
+                patch.delenv(name)
+        patch.setenv("SATDET_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """The data.yaml of 8 training and 5 validation scenes of 128 px."""
+    return write_ground_scenes(str(tmp_path_factory.mktemp("scenes")), train=8, val=5, side=128)
+
+
+@pytest.fixture(scope="session")
+def dataset(scenes, tmp_path_factory):
+    return prepare(scenes, tmp_path_factory.mktemp("dataset"))
+
+
+@pytest.fixture(scope="session", params=["moto", "seaweedfs"])
+def s3_server(request, tmp_path_factory):
+    start = moto_server if request.param == "moto" else seaweedfs_server
+    with start(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """A new bucket, reached through a proxy that counts bytes and can misbehave."""
+    with s3_server.bucket(monkeypatch) as bucket:
+        yield bucket

@@ -1,0 +1,71 @@
+"""Against moto, and against SeaweedFS where it is installed."""
+
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from data_io import storage
+from data_io.preparation.prepare import prepare
+from data_io.scenes.opening import open_scene
+from data_io.synthetic.granules import generate_granule, write_granule
+from detectors.errors import InputError
+from detectors.structures import Window
+from ray_jobs.experiment import load_experiment
+from ray_jobs.train import train
+from tests import making
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SATDET_CACHE", str(tmp_path / "cache"))
+
+
+def upload(folder, uri):
+    for file in storage.list_files(str(folder)):
+        storage.write_bytes(uri + file.uri.removeprefix(str(folder)), storage.read_bytes(file.uri))
+    return uri
+
+
+def test_a_source_in_s3_gives_the_same_data_set(s3, scenes, dataset):
+    source = upload(Path(scenes).parent, f"{s3.uri}/données [1]")
+    assert prepare(source, f"{s3.uri}/prepared").fingerprint == dataset.fingerprint
+
+
+def test_training_from_s3_gives_the_same_weights_and_fetches_the_data_once(s3, dataset, tmp_path):
+    experiment = load_experiment("dcff", [*making.QUICK, "recipe.epochs=3"])
+    remote = train(experiment, upload(dataset.uri, f"{s3.uri}/set"), tmp_path / "first", in_process=True, track=False)
+    size = sum(file.size for split in dataset.manifest.splits.values() for file in (split.index, *split.shards))
+    assert size <= s3.fetched <= 1.1 * size
+    local = train(experiment, dataset.uri, f"{s3.uri}/home", in_process=True, track=False)
+    assert storage.read_bytes(local.weights) == storage.read_bytes(remote.weights)
+    assert storage.name(local.run) == storage.name(remote.run)
+
+
+def test_a_busy_server_a_cut_body_and_a_wrong_one_are_retried(s3, dataset):
+    remote = type(dataset)(upload(dataset.uri, f"{s3.uri}/set"), dataset.manifest)
+    s3.faults += ["busy", "short", "wrong"]
+    fetched = [chip.pixels.copy() for chip in making.chips(remote)]
+    assert not s3.faults
+    with dataset.manifest.splits["train"].shards[0].open(dataset.uri) as file:
+        assert all((pixels == file[f"pixels/{number}"][:]).all() for number, pixels in enumerate(fetched))
+
+
+@pytest.mark.parametrize("kind", ["granule", "raster"])
+def test_a_window_fetches_a_small_part_of_its_file(s3, tmp_path, kind):
+    granule = generate_granule(np.random.default_rng(0), 3216, 2048)
+    if kind == "granule":
+        path = write_granule(granule, str(tmp_path), "sdr", datetime(2020, 1, 1))
+    else:
+        path = str(making.raster(tmp_path / "a.tif", granule.radiance[None].astype("float32"), tiled=True))
+    uri, window = f"{s3.uri}/{storage.name(path)}", Window(500, 1000, 700, 1100)
+    storage.write_bytes(uri, storage.read_bytes(path))
+    with open_scene(uri) as scene:
+        np.testing.assert_allclose(scene.read(window)[0].filled(np.nan), window.of(granule.radiance), rtol=1e-6)
+    assert s3.fetched < Path(path).stat().st_size / 4
+
+
+def test_a_missing_key_is_named(s3):
+    with pytest.raises(InputError, match=f"{s3.uri}/nothing does not exist"):
+        prepare(f"{s3.uri}/nothing", f"{s3.uri}/out")

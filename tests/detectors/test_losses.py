@@ -1,0 +1,182 @@
+"""The losses against plain loops over every box and cell, and on dense and tiny objects."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchvision.ops import box_iou, complete_box_iou, complete_box_iou_loss
+
+from detectors.build import UNFITTED_ANCHORS
+from detectors.hardware import Hardware
+from detectors.heads.anchor import AnchorHead
+from detectors.heads.anchor_matching import match_anchors
+from detectors.heads.base import RawOutput, grids_of
+from detectors.heads.distribution import DistributionHead
+from detectors.heads.task_aligned import candidate_pairs
+from tests import making
+
+
+def grids(side):
+    return grids_of([torch.empty(0, 0, side // stride, side // stride) for stride in (8, 16, 32)])
+
+
+def cells(side):
+    return [(s, row, column) for s in (8, 16, 32) for row in range(side // s) for column in range(side // s)]
+
+
+def head_and_output(kind, images, side, classes=2):
+    torch.manual_seed(0)
+    count = len(cells(side))
+    if kind == "anchor":
+        geometry, logits = torch.randn(images, count, 3, 4), torch.randn(images, count, 3, 1 + classes)
+        return AnchorHead((8, 8, 8), classes, UNFITTED_ANCHORS), RawOutput(geometry, logits, grids(side))
+    geometry = torch.randn(images, count, 64) - 0.5 * torch.arange(16).repeat(4)
+    return DistributionHead((8, 8, 8), classes), RawOutput(geometry, torch.randn(images, count, classes), grids(side))
+
+
+def values(terms):
+    return {name: float((term.total / term.divisor.clamp(min=1)).sum()) for name, term in terms.items()}
+
+
+def overlapping_truths():
+    random = np.random.default_rng(1)
+    return [making.scattered(random, 7, 96, 6, 70, 2), making.truth(), making.scattered(random, 3, 96, 6, 40, 2)]
+
+
+@pytest.mark.parametrize("tiny_boxes", [False, True])
+def test_task_aligned_loss_equals_its_definition(tiny_boxes):
+    truths = overlapping_truths()
+    head, raw = head_and_output("distribution", 3, 96)
+    points = torch.tensor([((column + 0.5) * s, (row + 0.5) * s) for s, row, column in cells(96)])
+    strides = torch.tensor([s for s, _, _ in cells(96)])
+    chances = raw.geometry.unflatten(2, (4, 16)).softmax(3)
+    reach = chances @ torch.arange(16.0) * strides[:, None]
+    guesses = torch.cat([points - reach[..., :2], points + reach[..., 2:]], 2)
+    torch.testing.assert_close(head.decode(raw)[0], guesses)
+
+    targets, box_loss, bin_loss = torch.zeros_like(raw.logits), 0, 0
+    for image, truth in enumerate(truths):
+        boxes = torch.from_numpy(truth.boxes)
+        overlap = (box_iou if tiny_boxes else complete_box_iou)(boxes, guesses[image]).clamp(min=0)
+        alignment = raw.logits[image].sigmoid().T[truth.labels] ** 0.5 * overlap**6
+        claims = {}
+        for number, box in enumerate(boxes):
+            half = ((box[2:] - box[:2]) / 2).clamp(min=6 if tiny_boxes else 0)
+            inside = ((points - (box[:2] + box[2:]) / 2).abs() < half).all(1).nonzero()[:, 0].tolist()
+            for cell in sorted(inside, key=lambda cell: -alignment[number, cell])[:10]:
+                claims.setdefault(cell, []).append(number)
+        owners = {cell: max(numbers, key=lambda number: overlap[number, cell]) for cell, numbers in claims.items()}
+        for cell, number in owners.items():
+            own = [other for other, owner in owners.items() if owner == number]
+            target = alignment[number, cell] / (alignment[number, own].max() + 1e-30) * overlap[number, own].max()
+            targets[image, cell, truth.labels[number]] = target
+            box_loss += target * complete_box_iou_loss(guesses[image, cell], boxes[number])
+            distances = torch.cat([points[cell] - boxes[number, :2], boxes[number, 2:] - points[cell]]) / strides[cell]
+            for edge, distance in enumerate(distances.clamp(0, 14.99)):
+                low, logs = int(distance), chances[image, cell, edge].log()
+                bin_loss -= target * ((low + 1 - distance) * logs[low] + (distance - low) * logs[low + 1]) / 4
+    class_loss = cross_entropy(raw.logits, targets, reduction="sum")
+    totals = {"box": 7.5 * box_loss, "class": 0.5 * class_loss, "distribution": 1.5 * bin_loss}
+    expected = {name: float(total / targets.sum()) for name, total in totals.items()}
+    assert values(head.loss(raw, making.batch(truths), tiny_boxes)) == pytest.approx(expected, rel=1e-4)
+
+
+def test_anchor_loss_equals_its_definition():
+    truths = overlapping_truths()
+    head, raw = head_and_output("anchor", 3, 96)
+    expected, numbers = {"box": 0, "objectness": 0, "class": 0}, {cell: n for n, cell in enumerate(cells(96))}
+    for level, (stride, balance) in enumerate([(8, 4), (16, 1), (32, 0.4)]):
+        targets, box_losses, class_losses = torch.zeros(raw.logits.shape[:3]), [], []
+        for image, truth in enumerate(truths):
+            for box, label, slot in (
+                (*pair, s) for pair in zip(truth.boxes, truth.labels, strict=True) for s in range(3)
+            ):
+                anchor = np.array(UNFITTED_ANCHORS[3 * level + slot])
+                if max(*((box[2:] - box[:2]) / anchor), *(anchor / (box[2:] - box[:2]))) >= 4:
+                    continue
+                x, y = (box[:2] + box[2:]) / 2 / stride
+                beside, above = int(x) + (1 if x % 1 >= 0.5 else -1), int(y) + (1 if y % 1 >= 0.5 else -1)
+                for column, row in [(int(x), int(y)), (beside, int(y)), (int(x), above)]:
+                    if (cell := numbers.get((stride, row, column))) is None:
+                        continue
+                    out = raw.geometry[image, cell, slot].sigmoid()
+                    centre = (2 * out[:2] - 0.5 + torch.tensor([column, row])) * stride
+                    size = (2 * out[2:]) ** 2 * torch.tensor(anchor).float()
+                    guess = torch.cat([centre - size / 2, centre + size / 2])
+                    torch.testing.assert_close(head.decode(raw)[0][image, 3 * cell + slot], guess, atol=1e-3, rtol=0)
+                    box_losses.append(float(complete_box_iou_loss(guess, torch.from_numpy(box))))
+                    targets[image, cell, slot] = max(targets[image, cell, slot], 1 - box_losses[-1])
+                    class_losses.append(float(cross_entropy(raw.logits[image, cell, slot, 1:], torch.eye(2)[label])))
+        own = [number for cell, number in numbers.items() if cell[0] == stride]
+        expected["box"] += 0.05 * np.mean(box_losses)
+        expected["class"] += 0.5 * 2 / 80 * np.mean(class_losses)
+        expected["objectness"] += (
+            balance * (96 / 640) ** 2 * float(cross_entropy(raw.logits[:, own, :, 0], targets[:, own]))
+        )
+    assert values(head.loss(raw, making.batch(truths), False)) == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_paper_recipe_gives_a_box_between_centres_no_candidate_and_fast_does():
+    box = making.truth((5, 5, 11, 11)).boxes
+    assert list(candidate_pairs(box, grids(64)[:1], tiny_boxes=False).cell) == []
+    assert list(candidate_pairs(box, grids(64)[:1], tiny_boxes=True).cell) == [0, 1, 8, 9]
+
+
+@pytest.mark.parametrize("centre", [(8, 8), (1, 1), (63, 30.5), (20, 20), (24, 17.3)])
+def test_every_tiny_box_has_a_candidate_and_growing_never_loses_one(centre):
+    boxes = making.truth(
+        *(np.r_[np.subtract(centre, side / 2), np.add(centre, side / 2)] for side in range(2, 21))
+    ).boxes
+    counts = np.bincount(candidate_pairs(boxes, grids(64), tiny_boxes=True).box, minlength=19)
+    assert counts.min() >= 1 and (np.diff(counts) >= 0).all()
+    assert set(match_anchors(boxes, np.array(UNFITTED_ANCHORS), grids(64), tiny_boxes=True).box) == set(range(19))
+
+
+class Tensors(TorchDispatchMode):
+    """Records the size of every tensor that is made."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not function.is_view:
+            self.sizes.append(result.numel())
+        return result
+
+
+@pytest.mark.parametrize("kind", ["anchor", "distribution"])
+def test_work_follows_real_pairs_with_5000_boxes_among_15_empty_tiles(kind):
+    head, raw = head_and_output(kind, 16, 800)
+    truths = [making.scattered(np.random.default_rng(0), 5000, 800, 6, 18), *[making.truth()] * 15]
+    with Tensors() as made:
+        losses = values(head.loss(raw, making.batch(truths), True))
+    assert np.isfinite(list(losses.values())).all()
+    one_images_boxes_by_anchors = 5000 * len(cells(800))
+    assert max(made.sizes) < one_images_boxes_by_anchors / 20
+    assert sum(made.sizes) < one_images_boxes_by_anchors / 2
+
+
+@pytest.mark.parametrize("kind", ["anchor", "distribution"])
+def test_a_batch_without_boxes_has_only_background_loss(kind):
+    head, raw = head_and_output(kind, 2, 64)
+    losses = values(head.loss(raw, making.batch([making.truth()] * 2), True))
+    assert losses["box"] == 0 and losses["objectness" if kind == "anchor" else "class"] > 0
+
+
+@pytest.mark.parametrize("name", ["dcat", "dcff"])
+def test_boxes_far_from_the_origin_keep_their_fractions_under_bfloat16(name):
+    hardware = Hardware("cpu", "bfloat16")
+    model = making.learner(name, hardware=hardware).model
+    with hardware.autocast():
+        raw = model(torch.rand(1, 3, 32, 1024))
+        boxes, _ = model.head.decode(raw)
+        first, second = (
+            model.head.loss(raw, making.batch([making.truth((x, 8, x + 12, 20))]), True)["box"] for x in (900, 900.25)
+        )
+    far = boxes[..., 0][boxes[..., 0] > 512]
+    assert boxes.dtype == first.total.dtype == torch.float32
+    assert (far != far.bfloat16()).float().mean() > 0.9
+    assert not torch.equal(first.total, second.total)

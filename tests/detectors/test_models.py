@@ -1,0 +1,111 @@
+import pickle
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from detectors import tensor_file
+from detectors.build import build_model, fit_to_boxes, measure_size
+from detectors.errors import InputError
+from detectors.weights import Weights, WeightsHeader
+from ray_jobs.experiment import bundled, load_experiment
+from tests import making
+
+VARIANTS = [
+    *((name,) for name in bundled("models")),
+    ("dcat", "model.mdrc=after_conv", "model.dilations=4"),
+    ("dcat", "model.mdrc=c3", "model.attention_site=c3"),
+    ("yolov5s", "model.attention=cbam"),
+    ("dcff", "model.context=backbone", "model.context_fusion=gate"),
+]
+
+
+def spec(name, *settings):
+    return load_experiment(name, settings).model
+
+
+def weights_of(model, model_spec, bands):
+    fields = {"preprocessing": {}, "largest_object": 9, "confidence": 0.3, "nms_iou": 0.5}
+    return Weights(model, WeightsHeader(spec=model_spec, bands=bands, classes=["a", "é", "no"], **fields))
+
+
+@pytest.mark.parametrize(("scale", "published"), [("s", 11_136_761), ("n", 3_011_433)])
+def test_yolov8_has_the_published_parameters(scale, published):
+    fixed_dfl_weights = 16
+    model = build_model(spec("yolov8s", f"model.scale={scale}"), 3, 3)
+    assert sum(parameter.numel() for parameter in model.parameters()) == published - fixed_dfl_weights
+
+
+@pytest.mark.parametrize(
+    ("variant", "millions", "gflops"),
+    [
+        (("yolov5s",), 7.02, 15.8),
+        (("yolov8s",), 11.13, 28.4),
+        (("yolov8s", "model.context=bottlenecks"), 7.49, 19.4),
+        (("yolov8s", "model.context=backbone"), 8.59, 22.5),
+        (("dcff",), 7.57, 19.4),
+    ],
+)
+def test_sizes(variant, millions, gflops):
+    size = measure_size(spec(*variant))
+    assert size.parameters / 1e6 == pytest.approx(millions, abs=0.01)
+    assert size.gflops == pytest.approx(gflops, abs=0.1)
+
+
+@pytest.mark.parametrize("name", bundled("models"))
+def test_scales_grow(name):
+    sizes = [measure_size(spec(name, f"model.scale={scale}"), bands=1).parameters for scale in "nsml"]
+    assert sizes == sorted(set(sizes))
+
+
+@pytest.mark.parametrize("bands", [1, 5])
+@pytest.mark.parametrize("variant", VARIANTS, ids=" ".join)
+def test_a_model_trains_saves_and_reloads(variant, bands):
+    learner = making.learner(*variant, "recipe.lr=1e-5", bands=bands)
+    batch = making.batch([making.scattered(np.random.default_rng(0), 9, 64, 4, 60, 3), making.truth()], bands=bands)
+    learner.backward(batch)
+    assert all(p.grad is not None and p.grad.isfinite().all() for p in learner.model.parameters())
+    learner.step(batch, 0, 1)
+
+    model_spec = spec(*variant, "model.scale=n")
+    saved = weights_of(learner.average, model_spec, bands)
+    loaded = Weights.from_bytes(saved.to_bytes(), "file")
+    assert loaded.header == saved.header
+    images = making.EXACT.network_input(batch.images, torch.device("cpu"))
+    expected = learner.average.head.decode(learner.average(images))
+    for model in (loaded.model, loaded.model.folded()):
+        torch.testing.assert_close(model.head.decode(model(images)), expected, atol=0.05, rtol=1e-3)
+
+
+def test_anchors_are_fitted_unless_given():
+    centres = np.array([(4 * 1.6**n, 6 * 1.6**n) for n in range(9)])
+    sizes = np.repeat(centres, 50, axis=0) * np.random.default_rng(0).uniform(0.97, 1.03, (450, 2))
+    fitted = fit_to_boxes(spec("dcat"), sizes)
+    np.testing.assert_allclose(fitted.anchors, centres, rtol=0.02)
+    assert fit_to_boxes(fitted, sizes * 2) == fitted
+    assert fit_to_boxes(spec("dcat"), np.array([[10.0, 20.0]])).anchors == ((10, 20),) * 9
+
+
+def test_loading_weights_never_runs_code(tmp_path):
+    class MakesAFile:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    with pytest.raises(InputError, match=r"best\.pt is cut off, or is not a satdet weights file"):
+        Weights.from_bytes(pickle.dumps(MakesAFile()), "best.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (safetensors.torch.save({"x": torch.zeros(1)}), "another tool"),
+        (tensor_file.pack("checkpoint", 1, {}, {}), "holds a checkpoint"),
+        (tensor_file.pack("weights", 2, {}, {}), "has format 2.*Upgrade"),
+        (tensor_file.pack("weights", 1, {"x": torch.zeros(99)}, {})[:-9], "cut off"),
+    ],
+)
+def test_other_files_are_refused_by_name(data, message):
+    with pytest.raises(InputError, match=message):
+        Weights.from_bytes(data, "file")

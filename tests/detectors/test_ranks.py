@@ -1,0 +1,114 @@
+"""Real gloo process groups, compared with one process."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from data_io import loader, shards
+from data_io.dataset import Dataset
+from data_io.preparation.prepare import prepare
+from data_io.synthetic.ground import write_ground_scenes
+from detectors.checkpoint import Checkpoint
+from detectors.structures import Batch
+from detectors.training.ranks import Ranks
+from tests import making
+
+
+def gradients(name):
+    """Five images do not divide among the ranks, and rank 1 gets no box."""
+    random, ranks = np.random.default_rng(0), Ranks()
+    whole = making.batch([making.scattered(random, count, 64, 4, 50, 3) for count in (9, 0, 2, 0, 0)])
+    learner = making.learner(name, "recipe.batch=5")
+    learner.model.eval()  # freezes batch norm
+    learner.backward(Batch(whole.images[ranks.rank :: ranks.size].copy(), whole.truths[ranks.rank :: ranks.size]))
+    return [parameter.grad for parameter in learner.model.parameters()]
+
+
+def validation(uri, folder):
+    trainer = making.trainer(Dataset.find(uri), "yolov8s")
+    trainer.learner.average.load_state_dict(torch.load(folder / "trained.pt"))
+    return trainer.evaluate("val").model_dump()
+
+
+def resumes_exactly(uri):
+    unbroken, resumed = (making.trainer(Dataset.find(uri), "yolov8s") for _ in range(2))
+    for record in unbroken.epochs():
+        if record.epoch == 1:
+            saved = Ranks().gather(unbroken.checkpoint().to_bytes())[0]
+    resumed.restore(Checkpoint.from_bytes(saved, "file"))
+    list(resumed.epochs())
+    first, second = (trainer.learner.average.state_dict() for trainer in (unbroken, resumed))
+    return all(torch.equal(first[name], second[name]) for name in first)
+
+
+def measure(folder):
+    five, one = str(folder / "five"), str(folder / "one")
+    return {
+        "gradients": {name: gradients(name) for name in ("dcat", "dcff")},
+        "metrics": [validation(five, folder), validation(one, folder)],
+        "resumes": resumes_exactly(five),
+    }
+
+
+def run_ranks(size, folder):
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        "OMP_NUM_THREADS": "1",
+    }
+    command = [sys.executable, "-m", "tests.detectors.test_ranks", str(folder), str(size)]
+    processes = [
+        subprocess.Popen([*command, str(rank)], env=environment, cwd=Path(__file__).parents[2]) for rank in range(size)
+    ]
+    try:
+        assert [process.wait(300) for process in processes] == [0] * size
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / f"{size}-{rank}.pt") for rank in range(size)]
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, scenes):
+    folder = tmp_path_factory.mktemp("ranks")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shards, "SHARD_BYTES", 5 * 3 * 128**2)
+        five = prepare(scenes, folder / "five")
+    assert np.bincount(five.index("train").shard).tolist() == [5, 3]
+    prepare(write_ground_scenes(str(folder / "scenes"), train=8, val=1, side=128), folder / "one")
+    trainer = making.trainer(five, "yolov8s", "recipe.epochs=25")
+    list(trainer.epochs())
+    torch.save(trainer.learner.average.state_dict(), folder / "trained.pt")
+    return {size: run_ranks(size, folder) for size in (1, 2, 3)}
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("name", ["dcat", "dcff"])
+def test_ranks_give_the_gradients_of_one_process(results, size, name):
+    for rank in results[size]:
+        for actual, expected in zip(rank["gradients"][name], results[1][0]["gradients"][name], strict=True):
+            assert (actual - expected).norm() <= 1e-3 * expected.norm() + 1e-10
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_five_images_and_one_give_the_same_metrics_at_any_world_size(results, size):
+    expected = results[1][0]["metrics"]
+    assert all(metrics["map50"] > 0 for metrics in expected)
+    assert [rank["metrics"] for rank in results[size]] == [expected] * size
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_ranks_train_on_unequal_shards_and_resume_exactly(results, size):
+    assert all(rank["resumes"] for rank in results[size])
+
+
+if __name__ == "__main__":
+    folder, size, rank = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    loader.HELD_OUT_PIXELS = 2 * 128**2  # so that five images are three batches
+    torch.distributed.init_process_group("gloo", f"file://{folder}/meeting-{size}", world_size=size, rank=rank)
+    torch.save(measure(folder), folder / f"{size}-{rank}.pt")
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+
+from detectors.checkpoint import Checkpoint
+from detectors.hardware import Hardware
+from detectors.training.settings import recent_weight
+from ray_jobs.experiment import load_experiment
+from tests import making
+
+
+def test_the_dcff_papers_rate_warms_up_then_falls_from_a_hundredth_to_a_ten_thousandth():
+    recipe = load_experiment("dcff", ["recipe=paper"]).recipe
+    assert recipe.lr_for(0, 1.5) == pytest.approx(0.005)
+    assert recipe.lr_for(150, 150.1) == pytest.approx(0.00505)
+    assert recipe.lr_for(300, 300) == pytest.approx(1e-4)
+
+
+def test_the_dcat_papers_rate_is_a_cosine():
+    recipe = load_experiment("dcat", ["recipe=paper"]).recipe
+    assert recipe.lr_for(25, 25.1) == pytest.approx(1e-4 + 0.0099 * (1 + 0.5**0.5) / 2)
+
+
+def test_the_fast_rate_holds_before_it_falls():
+    recipe = load_experiment("dcff", ["recipe.epochs=10", "recipe.lr=1", "recipe.hold=0.4"]).recipe
+    assert [recipe.lr_for(epoch, epoch) for epoch in (1, 4, 7, 10)] == pytest.approx([1, 1, 0.505, 0.01])
+
+
+def test_the_average_moves_by_the_steps_share_of_its_span():
+    learner = making.learner("yolov8s", "recipe.ema=0.5")
+    before = next(learner.average.parameters()).clone()
+    learner.step(making.batch([making.truth((8, 8, 30, 30))] * 2), 0.9, 1.0)
+    live = next(learner.model.parameters())
+    assert not torch.equal(live, before)
+    torch.testing.assert_close(next(learner.average.parameters()), 0.8 * before + 0.2 * live)
+    assert recent_weight(0, 0.1, 0.5) == recent_weight(5, 5.1, 0) == 1
+
+
+@pytest.mark.parametrize("name", ["dcat", "dcff"])
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+def test_a_step_never_asks_the_device_for_a_value(name, recipe, monkeypatch):
+    """Tensors on the meta device have no values, so `.item()` or a shape that depends on one raises."""
+    monkeypatch.setattr(Hardware, "place", lambda _, network: network.to("meta"))
+    learner = making.learner(name, f"recipe={recipe}")
+    monkeypatch.setattr(learner.optimiser, "step", lambda: None)  # torch has no fused kernel for that device
+    losses = learner.step(making.batch([making.scattered(np.random.default_rng(0), 9, 64), making.truth()]), 0, 1)
+    assert all(loss.is_meta for loss in losses.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "precision"),
+    [("dcff", "fast", "bfloat16"), ("dcat", "paper", "float32"), ("yolov5s", "fast", "float16")],
+)
+def test_a_resumed_training_ends_with_identical_weights(dataset, name, recipe, precision):
+    def make():
+        return making.trainer(
+            dataset, name, f"recipe={recipe}", "recipe.epochs=4", hardware=Hardware("cpu", precision), choose_best=True
+        )
+
+    unbroken, resumed = make(), make()
+    for record in unbroken.epochs():
+        if record.epoch == 2:
+            resumed.restore(Checkpoint.from_bytes(unbroken.checkpoint().to_bytes(), "file"))
+    assert [record.epoch for record in resumed.epochs()] == [3, 4]
+    torch.testing.assert_close(resumed.checkpoint().groups, unbroken.checkpoint().groups, rtol=0, atol=0)
+    assert [record.losses for record in resumed.history] == [record.losses for record in unbroken.history]
+
+
+def test_with_a_test_split_the_best_epoch_is_chosen_on_validation_and_scored_on_test(dataset, monkeypatch):
+    trainer = making.trainer(dataset, "yolov8s", "recipe.epochs=3", choose_best=True)
+    real, calls, scores, stems = trainer.evaluate("val"), [], iter([0.2, 0.6, 0.4, 0.1]), []
+
+    def evaluate(split, confidence=None):
+        calls.append((split, confidence))
+        stems.append(next(trainer.learner.average.parameters()).clone())
+        score = next(scores)
+        return real.model_copy(update={"map50_95": score, "confidence": score / 2})
+
+    monkeypatch.setattr(trainer, "evaluate", evaluate)
+    list(trainer.epochs())
+    assert trainer.conclude().map50_95 == 0.1
+    assert calls == [("val", None)] * 3 + [("test", 0.3)]
+    assert torch.equal(stems[3], stems[1]) and not torch.equal(stems[3], stems[2])
+
+
+@pytest.mark.parametrize(("capability", "precision"), [((9, 0), "bfloat16"), ((7, 5), "float16"), ((6, 1), "float32")])
+def test_a_gpus_precision_follows_its_generation(capability, precision, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    assert Hardware.detect() == Hardware("cuda", precision)
+
+
+@pytest.mark.parametrize(("features", "precision"), [({"avx512_bf16": True}, "bfloat16"), ({"avx2": True}, "float32")])
+def test_a_cpu_uses_bfloat16_only_where_it_is_native(features, precision, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    assert Hardware.detect("cpu") == Hardware("cpu", precision)

@@ -1,0 +1,137 @@
+"""Whole runs in one process."""
+
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from data_io.synthetic.granules import write_labelled_granules
+from detectors.checkpoint import Checkpoint
+from detectors.errors import InputError, RunError
+from detectors.training.learner import Learner
+from ray_jobs.experiment import load_experiment
+from ray_jobs.home import Home
+from ray_jobs.runs import History, Result, Run
+from ray_jobs.scan import Predictor
+from ray_jobs.tracking import Tracker
+from ray_jobs.train import train
+from tests import making
+from tests.servers import wait_until
+
+
+def run(data, home, *settings, model="yolov8s", track=True):
+    return train(load_experiment(model, [*making.QUICK, *settings]), data, home, in_process=True, track=track)
+
+
+def mlflow_runs(home):
+    tracker = Tracker(Home.at(home))
+    return tracker.client, tracker.client.search_runs([tracker.experiment])
+
+
+@pytest.fixture(scope="module")
+def shared_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("a home, 100% odd?")
+
+
+def test_mlflow_shows_the_values_that_were_used(scenes, shared_home):
+    outcome = run(scenes, shared_home, "recipe.lr=0.002", "recipe.hold=0.9", "seed=7")
+    client, _ = mlflow_runs(shared_home)
+    data, history = client.get_run(outcome.mlflow_run_id).data, Run(outcome.run).read(History).epochs
+    assert (data.params["recipe.lr"], data.params["seed"], len(data.params["data.fingerprint"])) == ("0.002", "7", 16)
+    assert [(entry.step, entry.value) for entry in client.get_metric_history(outcome.mlflow_run_id, "lr")] == [
+        (1, 0.002),
+        (2, 0.002),
+    ]
+    assert data.metrics["loss/box"] == history[-1].losses["box"] and data.metrics["images_per_second"] > 0
+    assert data.metrics["result/map50"] == outcome.metrics.map50 and "val_map50/ship" in data.metrics
+    assert {file.path for file in client.list_artifacts(outcome.mlflow_run_id)} == {
+        "weights.safetensors",
+        "predictions.png",
+    }
+    assert "mlflow.source.git.commit" in data.tags
+    assert (shared_home / "mlflow.db").is_file()
+
+
+def test_the_same_command_returns_the_finished_run_and_another_setting_never_does(scenes, shared_home):
+    first = run(scenes, shared_home)
+    written = Path(first.weights).stat().st_mtime_ns
+    again, other = run(scenes, shared_home), run(scenes, shared_home, "recipe.lr=0.001")
+    assert (first.resumed_from_epoch, again.resumed_from_epoch, other.resumed_from_epoch) == (0, 2, 0)
+    assert (again.run, again.mlflow_run_id, again.metrics) == (first.run, first.mlflow_run_id, first.metrics)
+    assert Path(first.weights).stat().st_mtime_ns == written
+    assert other.mlflow_run_id != first.mlflow_run_id and not making.same_bytes(other.weights, first.weights)
+
+
+@pytest.mark.parametrize(("ending", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+def test_a_killed_run_resumes_to_identical_weights_in_one_mlflow_run(scenes, tmp_path, ending, code):
+    settings = [*making.QUICK, "recipe.epochs=16"]
+    arguments = ["train", "yolov8s", "--data", scenes, "--home", tmp_path / "broken", "--in-process", *settings]
+    with subprocess.Popen([*making.COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as process:
+        wait_until(lambda: list(tmp_path.glob("broken/runs/*/checkpoint.safetensors")))
+        process.send_signal(ending)
+        assert "Traceback" not in process.communicate()[1]
+    assert process.returncode == code
+    resumed = making.satdet_json(*arguments)
+    assert 0 < resumed["resumed_from_epoch"] < 16
+    assert making.same_bytes(resumed["weights"], run(scenes, tmp_path / "whole", *settings, track=False).weights)
+    client, [view] = mlflow_runs(tmp_path / "broken")
+    assert view.info.status == "FINISHED"
+    assert [entry.step for entry in client.get_metric_history(view.info.run_id, "val/map50")] == list(range(1, 17))
+
+
+def test_a_loss_that_turns_nan_fails_the_run_and_keeps_the_last_good_checkpoint(scenes, tmp_path, monkeypatch):
+    step = Learner.step
+
+    def poisoned(learner, batch, start, end):
+        if end == 2:  # the epoch's very last step
+            next(learner.model.parameters()).data.fill_(float("nan"))
+        return step(learner, batch, start, end)
+
+    monkeypatch.setattr(Learner, "step", poisoned)
+    with pytest.raises(RunError, match=r"NaN or infinite in epoch 2\. The checkpoint of epoch 1 is kept"):
+        run(scenes, tmp_path)
+    [folder] = Home.at(tmp_path).runs()
+    checkpoint = Checkpoint.from_bytes(Path(folder.checkpoint).read_bytes(), "file")
+    assert len(checkpoint.history) == 1 and all(t.isfinite().all() for t in checkpoint.groups["model"].values())
+    assert folder.read(Result) is None and mlflow_runs(tmp_path)[1][0].info.status == "FAILED"
+
+
+def test_training_goes_on_without_mlflow_and_is_filled_in_later(scenes, shared_home, monkeypatch, capsys):
+    with socket.socket() as closed, monkeypatch.context() as patch:
+        closed.bind(("127.0.0.1", 0))
+        patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        assert run(scenes, shared_home, "seed=3").mlflow_run_id is None
+    assert capsys.readouterr().err.count("MLflow is not recording") == 1
+    run_id = run(scenes, shared_home, "seed=3").mlflow_run_id
+    assert len(mlflow_runs(shared_home)[0].get_metric_history(run_id, "loss/box")) == 2
+
+
+def test_granules_train_as_they_are_and_report_on_the_test_split(tmp_path):
+    write_labelled_granules(str(tmp_path / "granules"), 10, 208, 256)
+    outcome = run(
+        tmp_path / "granules", tmp_path / "home", "recipe=paper", "data.resize=128", model="dcat", track=False
+    )
+    predictor = Predictor.load(outcome.run)
+    assert (outcome.split, predictor.header.bands, predictor.classes) == ("test", 1, ["gw"])
+    assert (predictor.preprocessing.stretch.kind, predictor.preprocessing.scale) == ("viirs", 0.5)
+    assert predictor.header.spec.anchors is not None
+
+
+def test_a_data_setting_cannot_change_a_prepared_data_set(dataset, tmp_path):
+    with pytest.raises(InputError, match=r"data\.tile has no effect on a prepared data set"):
+        run(dataset.uri, tmp_path, "data.tile=64")
+
+
+def test_the_benchmark_runs_with_no_ray_mlflow_or_rasterio():
+    script = (
+        "import sys; sys.modules.update(dict.fromkeys(['ray', 'mlflow', 'rasterio', 'ijson', 's3fs', 'typer']))\n"
+        "from benchmarks.training import main; main()"
+    )
+    arguments = ["--side", "64", "--steps", "1", "model.scale=n", "recipe.epochs=1"]
+    output = subprocess.check_output(
+        [sys.executable, "-c", script, *arguments], cwd=Path(__file__).parents[2], text=True
+    )
+    assert output.count("images/s") == 5 and "synthetic scenes" in output

@@ -1,0 +1,153 @@
+"""S3 servers on loopback, and a proxy in front of them."""
+
+import http.client
+import os
+import random
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import boto3
+import botocore
+import pytest
+import s3fs
+
+KEYS = {"AWS_ACCESS_KEY_ID": secrets.token_hex(8), "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16)}
+
+
+def free_port(also=0):
+    """A port that is free, as is the one `also` above it. It is below those that the kernel hands out itself."""
+    for port in random.sample(range(11_000, 22_000), 100):
+        try:
+            for candidate in {port, port + also}:
+                socket.create_server(("127.0.0.1", candidate)).close()
+        except OSError:
+            continue
+        return port
+    raise RuntimeError("no free port")
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return value
+
+
+@dataclass
+class Bucket:
+    """`faults` are played, in order, on GETs of shards: "busy" is a 503, "short" a cut body, "wrong" a changed one."""
+
+    uri: str
+    fetched: int = 0
+    faults: list = field(default_factory=list)
+
+
+@dataclass
+class Server:
+    port: int
+
+    def client(self):
+        return boto3.client(
+            "s3",
+            "us-east-1",
+            endpoint_url=f"http://127.0.0.1:{self.port}",
+            config=botocore.config.Config(retries={"max_attempts": 0}),
+            **{name.lower(): value for name, value in KEYS.items()},
+        )
+
+    def is_ready(self):
+        try:
+            self.client().create_bucket(Bucket=uuid.uuid4().hex)
+        except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
+            return False
+        return True
+
+    @contextmanager
+    def bucket(self, monkeypatch):
+        name = uuid.uuid4().hex
+        self.client().create_bucket(Bucket=name)
+        bucket = Bucket(f"s3://{name}")
+        proxy = ThreadingHTTPServer(("127.0.0.1", 0), _proxy(self.port, bucket))
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        for key, value in (KEYS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_port}"}).items():
+            monkeypatch.setenv(key, value)
+        s3fs.S3FileSystem.clear_instance_cache()
+        yield bucket
+        proxy.shutdown()
+        proxy.server_close()
+
+
+def _proxy(port, bucket):
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+        disable_nagle_algorithm = True
+
+        def relay(self):
+            upstream = http.client.HTTPConnection("127.0.0.1", port)
+            upstream.request(
+                self.command, self.path, self.rfile.read(int(self.headers["Content-Length"] or 0)), self.headers
+            )
+            reply = upstream.getresponse()
+            body = reply.read()
+            upstream.close()
+            is_shard = self.command == "GET" and "/shards/" in self.path
+            fault = bucket.faults.pop(0) if is_shard and bucket.faults else None
+            if fault == "busy":
+                body = b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
+            bucket.fetched += len(body) if self.command == "GET" else 0
+            self.send_response_only(503 if fault == "busy" else reply.status)
+            for name, value in reply.getheaders():
+                if (
+                    name.lower() not in ("content-length", "transfer-encoding", "connection")
+                    and "checksum" not in name.lower()
+                ):
+                    self.send_header(name, value)
+            self.send_header(
+                "Content-Length", reply.getheader("Content-Length", 0) if self.command == "HEAD" else len(body)
+            )
+            self.end_headers()
+            self.wfile.write({"short": body[: len(body) // 2], "wrong": body[::-1]}.get(fault, body))
+            self.close_connection = fault == "short"
+
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    return Handler
+
+
+@contextmanager
+def _running(command, port, folder):
+    with open(folder / "log", "wb") as log:
+        process = subprocess.Popen(command, env=os.environ | KEYS, cwd=folder, stdout=log, stderr=log)
+    try:
+        wait_until(Server(port).is_ready)
+        yield Server(port)
+    finally:
+        process.kill()  # SeaweedFS takes half a minute over SIGTERM
+        process.wait()
+
+
+def moto_server(folder):
+    port = free_port()
+    return _running([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port, folder)
+
+
+def seaweedfs_server(folder):
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS (`weed`) is not on PATH")
+    ports = {part: free_port(also=10_000) for part in ("master", "volume", "filer", "s3")}  # gRPC is 10,000 above
+    options = "-ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.peers=none -s3.port.iceberg=0"
+    volumes = "-master.volumeSizeLimitMB=128 -volume.max=200"
+    listening = [f"-{part}.port={port}" for part, port in ports.items()]
+    return _running(
+        ["weed", "server", "-s3", f"-dir={folder}", *options.split(), *volumes.split(), *listening], ports["s3"], folder
+    )
