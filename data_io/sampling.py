@@ -16,7 +16,8 @@ from detectors.structures import COARSEST_STRIDE, Array
 POOL_SHARDS = 64
 """Chips are shuffled among this many shards at a time, so that a data set larger than the cache streams through it."""
 MIN_CROP = 128
-CROP_IN_OBJECTS = 4
+CROP_IN_OBJECTS = 1.5
+"""An automatic crop is this many times the side that nine objects in ten stay under."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Sampler:
         self._owners = np.repeat(np.arange(len(index)), np.diff(index.first_box))
         self._crop_epochs = epochs - math.ceil(round(epochs * settings.full_size_share, 6))
         if settings.crop == "auto":
-            large = np.percentile(box_ops.sides(index.boxes).max(axis=1), 95) * preprocessing.scale
+            large = np.percentile(box_ops.sides(index.boxes).max(axis=1), 90) * preprocessing.scale
             crop = max(math.ceil(CROP_IN_OBJECTS * large / COARSEST_STRIDE) * COARSEST_STRIDE, MIN_CROP)
         else:
             crop = self._full_side if settings.crop == "none" else settings.crop

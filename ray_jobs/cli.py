@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-DEMO_SETTINGS = ("model.scale=n", "recipe.epochs=20")
+DEMO_SETTINGS = ("model.scale=n", "recipe.epochs=10")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]
 HomeOption = Annotated[

@@ -77,7 +77,7 @@ def train(
         else:
             say(f"Run {run.name}: {workers} {plan.hardware.kind} worker(s), {plan.hardware.precision}.")
             with Monitor(run, plan.recipe.epochs, tracked):
-                _launch(plan, run, machines, in_process)
+                _launch(plan, run, machines, on_cluster)
     if tracked:
         tracked.close()
     result = run.read(Result)
@@ -93,8 +93,8 @@ def train(
     )
 
 
-def _launch(plan: Plan, run: Run, machines: Machines, in_process: bool) -> None:
-    if in_process:
+def _launch(plan: Plan, run: Run, machines: Machines, on_cluster: bool) -> None:
+    if plan.workers == 1 and not on_cluster:  # Ray would add nothing but its start-up time
         from ray_jobs.worker import train_rank
 
         train_rank(plan, run, machines.cores[0])

@@ -2,7 +2,7 @@
 recipe:
   epochs: 50
   batch: 16
-  optimiser: adamw
+  optimiser: muon
   lr: 0.004
   momentum: 0.9
   weight_decay: 0.05

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from detectors.hardware import Hardware
 from detectors.model import Detector
 from detectors.structures import Batch
+from detectors.training.optimisers import make_optimiser
 from detectors.training.ranks import Ranks
 from detectors.training.settings import Optimisation, recent_weight
 
@@ -26,7 +27,7 @@ class Learner:
         self.settings, self.hardware, self.ranks = settings, hardware, ranks
         self.parallel = ranks.parallel(self.model)
         self.average = copy.deepcopy(self.model).eval().requires_grad_(False)
-        self.optimiser = _optimiser(self.model, settings)
+        self.optimiser = make_optimiser(self.model, settings, hardware.precision)
         self.scaler = torch.amp.GradScaler(hardware.kind, enabled=hardware.precision == "float16")
         self._parameters = list(self.model.parameters())
         self._norms = [module for module in self.model.modules() if isinstance(module, nn.BatchNorm2d)]
@@ -86,16 +87,6 @@ class Learner:
             # A fused optimiser walks raw memory, so a moment must have its parameter's layout.
             restored = torch.empty_like(parameter).copy_(value) if value.ndim else value.to(parameter.device)
             self.optimiser.state[parameter][key] = restored
-
-
-def _optimiser(model: nn.Module, settings: Optimisation) -> torch.optim.Optimizer:
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    if settings.optimiser == "sgd":
-        return torch.optim.SGD(groups, settings.lr, settings.momentum, nesterov=True, fused=True)
-    return torch.optim.AdamW(groups, settings.lr, (settings.momentum, 0.99), fused=True)
 
 
 def _float_state(model: nn.Module) -> list[Tensor]:

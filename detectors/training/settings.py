@@ -13,7 +13,7 @@ class Optimisation(BaseModel):
 
     epochs: int = Field(ge=1, le=100_000)
     batch: int = Field(ge=1, le=65_536)
-    optimiser: Literal["sgd", "adamw"]
+    optimiser: Literal["sgd", "adamw", "muon"]
     lr: float = Field(gt=0)
     momentum: float = Field(gt=0, lt=1)
     weight_decay: float = Field(ge=0)

@@ -143,7 +143,9 @@ def test_empty_terrain_gives_no_flood_of_boxes(demo, tmp_path):
 
 
 def test_a_failure_on_a_worker_exits_1_with_its_cause(scenes, tmp_path):
-    done = satdet("train", "yolov8s", "--data", scenes, "--home", tmp_path, *making.QUICK, "recipe.lr=1e30", expect=1)
+    done = satdet(
+        "train", "yolov8s", "--data", scenes, "--home", tmp_path, *making.QUICK, "recipe.lr=1e30", "workers=2", expect=1
+    )
     assert done.stderr.splitlines()[-1].startswith("Error: The loss or the weights became NaN")
 
 

@@ -1,0 +1,82 @@
+"""Times `prepare` at two sizes and the loader on one core, on synthetic scenes in xView's format."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from data_io.dataset import Dataset
+from data_io.loader import Loader
+from data_io.synthetic.texture import smooth_noise
+from ray_jobs.experiment import load_experiment
+
+SIDE = 800
+FEATURES_PER_SCENE = 700
+
+
+def write_source(folder: Path, features: int) -> Path:
+    """Each feature carries a polygon, as xView's do, so that the file is of a realistic size."""
+    random = np.random.default_rng(0)
+    (folder / "train_images").mkdir(parents=True)
+    grain = random.normal(0, 4, (SIDE, SIDE, 3))
+    with (folder / "xView_train.geojson").open("w") as file:
+        file.write('{"type": "FeatureCollection", "features": [')
+        for number in range(features):
+            scene, place = divmod(number, FEATURES_PER_SCENE)
+            if place == 0:
+                pixels = 110 + 30 * smooth_noise(random, SIDE, SIDE, 60)[..., None] + grain
+                Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"train_images/{scene}.tif")
+            x, y = random.integers(SIDE - 20, size=2).tolist()
+            properties = {"image_id": f"{scene}.tif", "type_id": 18, "bounds_imcoords": f"{x},{y},{x + 12},{y + 9}"}
+            geometry = {"type": "Polygon", "coordinates": random.random((1, 5, 2)).tolist()}
+            file.write("," * bool(number) + json.dumps({"properties": properties, "geometry": geometry}))
+        file.write("]}")
+    return folder / "xView_train.geojson"
+
+
+def time_prepare(source: Path, out: Path) -> str:
+    started = time.perf_counter()
+    command = [sys.executable, "-m", "ray_jobs", "prepare", str(source), "--out", str(out)]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(command)} failed")
+    return f"{time.perf_counter() - started:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB at the peak"
+
+
+def chips_per_second(dataset: Dataset, settings: list[str]) -> float:
+    """Whole batches from a warm cache, with no thread but the caller's."""
+    recipe = load_experiment("dcff", settings).recipe
+    loader = Loader(dataset, dataset.preprocessing(), recipe, epochs=1, batch=16, seed=0, threads=0)
+    for _ in loader.training(0):
+        pass
+    started = time.perf_counter()
+    return sum(len(batch.images) for batch in loader.training(1)) / (time.perf_counter() - started)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--features", type=int, default=600_000, help="of the larger source; the other has a tenth")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["SATDET_CACHE"] = f"{scratch}/cache"
+        for features in (arguments.features // 10, arguments.features):
+            source, out = write_source(Path(scratch, str(features)), features), Path(scratch, f"{features}-prepared")
+            print(f"prepare, {features:,} features: {time_prepare(source, out)}", flush=True)
+        dataset = Dataset.find(str(out))
+        assert dataset is not None
+        print(f"loader, {SIDE} px, no augmentation: {chips_per_second(dataset, ['recipe=paper']):,.0f} chips/s")
+        print(f"loader, {SIDE} px, `fast` augmentation: {chips_per_second(dataset, []):,.0f} chips/s")
+
+
+if __name__ == "__main__":
+    main()
