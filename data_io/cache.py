@@ -15,6 +15,7 @@ import numpy as np
 from filelock import FileLock
 
 from data_io import storage
+from data_io.code_digest import code_digest
 from data_io.preprocessing import Preprocessing
 from data_io.shards import StoredFile, read_chips
 from detectors.errors import InputError
@@ -23,7 +24,6 @@ from detectors.structures import Array
 DEFAULT_GIGABYTES = 20.0
 _ENTRY = struct.Struct("<3q")
 """A file is a table of (offset, height, width), one for each chip, and then their pixels."""
-_LAYOUT_VERSION = 1
 
 
 def cache_folder() -> Path:
@@ -42,7 +42,7 @@ class ShardCache:
             self.limit = int(float(setting) * 1e9)
         except (ValueError, OverflowError):
             raise InputError(f"SATDET_CACHE_GB must be a number of gigabytes, not {setting!r}.") from None
-        recipe = f"{_LAYOUT_VERSION}{preprocessing.model_dump_json(include={'bands', 'stretch'})}"
+        recipe = code_digest(__name__) + preprocessing.model_dump_json(include={"bands", "stretch"})
         self._variant = hashlib.sha256(recipe.encode()).hexdigest()[:12]
 
     def chip(self, shard: StoredFile, place: int) -> Array:

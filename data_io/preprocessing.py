@@ -21,6 +21,7 @@ class Preprocessing(BaseModel):
 
     bands: PositiveInt
     stretch: Stretch
+    eight_bit: bool
     window: PositiveInt
     scale: PositiveFloat = 1.0
     variable: str | None = None
@@ -32,8 +33,9 @@ class Preprocessing(BaseModel):
 
     def stretched(self, pixels: RawPixels, source: str) -> Array:
         """(bands, height, width). Among 8-bit images, grey and colour-coded grey stand for each other."""
-        if self.stretch.kind == "byte" and pixels.dtype != np.uint8:
-            raise InputError(f"{source} holds {pixels.dtype} values, but the model was trained on 8-bit imagery.")
+        if self.stretch.kind != "viirs" and (pixels.dtype == np.uint8) != self.eight_bit:
+            depth = "8-bit" if self.eight_bit else "deeper"
+            raise InputError(f"{source} holds {pixels.dtype} values, but the model was trained on {depth} imagery.")
         if (
             self.stretch.kind == "byte"
             and {len(pixels), self.bands} == {1, 3}

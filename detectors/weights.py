@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, PositiveInt
 
 from detectors import tensor_file
 from detectors.build import build_model
@@ -20,8 +20,8 @@ class WeightsHeader(BaseModel):
     """`preprocessing` is the data side's record of how raw pixels became the network's input."""
 
     spec: ModelSpec
-    bands: int
-    classes: list[str]
+    bands: PositiveInt
+    classes: list[str] = Field(min_length=1)
     preprocessing: dict[str, Any]
     largest_object: float
     confidence: float

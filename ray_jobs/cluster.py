@@ -10,9 +10,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from unittest import mock
 
 from data_io import storage
+from data_io.cache import cache_folder
 from data_io.preparation.cutting import Job, run_job
 from detectors.errors import InputError
 from detectors.hardware import DeviceKind, Hardware
@@ -60,7 +60,9 @@ def _start(private_home: Path) -> None:
     loopback = socket.if_indextoname(1)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     inherited = {"HOME": str(private_home), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    with mock.patch.dict(os.environ, inherited):
+    if os.environ.get("SATDET_CACHE"):
+        inherited["SATDET_CACHE"] = str(cache_folder())  # workers have another working folder
+    with _environment(inherited):
         ray.init(
             "local",
             num_cpus=local_cores(),
@@ -69,6 +71,18 @@ def _start(private_home: Path) -> None:
             log_to_driver=False,
             logging_level=logging.ERROR,
         )
+
+
+@contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def require_shared(*uris: str) -> None:

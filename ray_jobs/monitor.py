@@ -85,6 +85,8 @@ class Monitor:
         self._bar.stop()
         with suppress(InputError):
             self._show_new_epochs()
+        if isinstance(error, KeyboardInterrupt):
+            say("Stopped. The same command resumes from the last checkpoint.")
         if self._tracked and error is not None:
             self._tracked.close("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED")
 

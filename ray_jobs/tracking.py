@@ -34,6 +34,9 @@ ENVIRONMENT = {
     "MLFLOW_LOGGING_LEVEL": "WARNING",
 }
 
+for name, value in ENVIRONMENT.items():  # MLflow reads some of them as it is imported
+    os.environ.setdefault(name, value)
+
 
 def store_uri(home: Home) -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{quote(str(home.local_folder / 'mlflow.db'))}"
@@ -53,7 +56,7 @@ def serve_ui(home: Home, port: int) -> None:
         "--default-artifact-root",
         _artifacts(home),
     ]
-    os.execve(sys.executable, [sys.executable, "-m", "mlflow", "server", *address, *store], ENVIRONMENT | os.environ)
+    os.execv(sys.executable, [sys.executable, "-m", "mlflow", "server", *address, *store])
 
 
 def _artifacts(home: Home) -> str:
@@ -62,8 +65,7 @@ def _artifacts(home: Home) -> str:
 
 class Tracker:
     def __init__(self, home: Home) -> None:
-        os.environ.update(ENVIRONMENT | os.environ)
-        from mlflow import MlflowClient  # it reads the environment as it is imported
+        from mlflow import MlflowClient  # it takes seconds, so the caller's thread pays for it
 
         home.local_folder.mkdir(parents=True, exist_ok=True)
         with FileLock(home.local_folder / ".mlflow.lock"):  # processes that create one SQLite store together crash

@@ -9,6 +9,7 @@ import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
+import torch
 from pydantic import BaseModel
 
 from data_io import storage
@@ -97,7 +98,7 @@ def _launch(plan: Plan, run: Run, machines: Machines, on_cluster: bool) -> None:
     if plan.workers == 1 and not on_cluster:  # Ray would add nothing but its start-up time
         from ray_jobs.worker import train_rank
 
-        train_rank(plan, run, machines.cores[0])
+        train_rank(plan, run, min(machines.cores[0], torch.get_num_threads()))  # torch heeds OMP_NUM_THREADS
     else:
         from ray_jobs.distributed import train_on_ray
 

@@ -12,7 +12,7 @@ def own_environment(tmp_path_factory):
     """No test touches the developer's cache, cluster, tracking server or credentials."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("AWS_", "MLFLOW_", "SATDET_", "RAY_ADDRESS")):
+            if name.startswith(("AWS_", "MLFLOW_TRACKING_", "MLFLOW_EXPERIMENT_", "SATDET_", "RAY_ADDRESS")):
                 patch.delenv(name)
         patch.setenv("SATDET_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")

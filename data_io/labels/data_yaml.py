@@ -59,6 +59,12 @@ def _class_names(uri: str, fields: dict[str, Any]) -> list[str]:
 
 
 def _add(source: Source, folders: _Folders, images: list[File], split: str) -> None:
+    if split == "test":  # a result must not come from the images that chose its epoch
+        validation = {image.file for image in source.images if image.split == "val"}
+        for image in validation.intersection(images):
+            source.dropped.add("test images that are the validation split's", storage.parent(image.uri))
+        if not (images := [image for image in images if image not in validation]):
+            return
     labels = {image: label for image in images if (label := folders.label_of(image))}
     if not labels and split == "test":
         source.dropped.add("test images in a folder with no labels", images[0].uri, len(images))
@@ -112,9 +118,8 @@ class _Folders:
 
     def _readings(self, base: str, entry: str) -> Iterator[str | None]:
         for top in (self._path, "."):
-            literal = storage.join(base, top) if storage.is_local(top) else top
-            literal = storage.join(literal, entry) if storage.is_local(entry) else entry
-            yield literal if storage.exists(literal) else None
+            literal = _follow(_follow(base, top), entry)
+            yield literal if literal and storage.exists(literal) else None
         parts = [part for part in f"{self._path}/{entry}".split("/") if part not in ("", ".", "..")]
         # Of a foreign path, two parts must be left: `images` alone would take in every split.
         own = [part for part in entry.split("/") if part not in ("", ".", "..")]
@@ -127,6 +132,16 @@ class _Folders:
                 return None
             folder = child
         return folder
+
+
+def _follow(base: str | None, path: str) -> str | None:
+    """None where `..` or a leading slash would leave a bucket, and so name somebody else's."""
+    if not storage.is_local(path):
+        return path
+    target = storage.join(base, path) if base else None
+    return (
+        target if base and target and (storage.is_local(base) or target.split("/")[2] == base.split("/")[2]) else None
+    )
 
 
 def _without_stand_ins(files: Iterable[File]) -> list[File]:

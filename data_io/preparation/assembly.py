@@ -135,6 +135,7 @@ def _preprocessing(everything: list[_Scene], training: list[_Scene], settings: D
     return Preprocessing(
         bands=max(scene.cut.bands for scene in everything),
         stretch=stretch,
+        eight_bit=first.cut.dtype == "uint8",
         window=max(max(chip.window.width, chip.window.height) for scene in everything for chip in scene.chips),
         variable=settings.variable,
     )

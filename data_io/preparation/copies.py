@@ -11,29 +11,31 @@ from pydantic import BaseModel
 from data_io.scenes.base import RawPixels, Scene
 from detectors.structures import Window
 
-THUMBNAIL_SIDE = 16
-SAME_PICTURE = 0.999
-"""The correlation of two thumbnails above which they show one picture, perhaps saved twice."""
+THUMBNAIL_SIDE = 24
+SAME_PICTURE = 0.85
+"""The correlation of two scenes' detail above which they show one picture, perhaps saved twice."""
+MIN_DETAIL = 100
 SHARED_GROUND = 0.1
 
 
 class Likeness(BaseModel):
-    """A thumbnail of the scene's first chip, and its (west, south, east, north) if it is a map raster."""
+    """The fine detail of the scene's first chip, and its (west, south, east, north) if it is a map raster."""
 
-    thumbnail: list[int]
+    detail: list[int]
     bounds: tuple[float, float, float, float] | None
 
 
 def likeness_of(scene: Scene, area: Window, chip: RawPixels) -> Likeness:
     band = np.clip(chip[0].filled(0), -1e30, 1e30).astype(np.float32)
     small = np.asarray(Image.fromarray(band).resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX), np.float64)
-    thumbnail = np.round(255 * (small - small.min()) / (np.ptp(small) or 1))
+    # Signs of mixed differences: a city light, stripes or a slope cannot make two scenes look alike.
+    detail = np.sign(np.diff(np.diff(small, axis=0), axis=1))
     # Granules of different nights cover the same ground and show different waves.
     corners = np.array([(x, y) for x in (area.left, area.right) for y in (area.top, area.bottom)])
     degrees = None if scene.night_band else scene.lon_lat(corners)
     known = degrees is not None and np.isfinite(degrees).all() and np.ptp(degrees[:, 0]) < 180
     return Likeness(
-        thumbnail=thumbnail.astype(int).ravel().tolist(),
+        detail=detail.astype(int).ravel().tolist(),
         bounds=(*degrees.min(axis=0), *degrees.max(axis=0)) if degrees is not None and known else None,
     )
 
@@ -42,9 +44,8 @@ def same_pictures(later: Sequence[Likeness], earlier: Sequence[Likeness]) -> dic
     """For each of `later` that repeats one of `earlier`, which."""
 
     def directions(scenes: Sequence[Likeness]) -> np.ndarray:
-        values = np.array([scene.thumbnail for scene in scenes], np.float32)
-        values -= values.mean(axis=1, keepdims=True)
-        return np.asarray(values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1))
+        values = np.array([scene.detail for scene in scenes], np.float32)
+        return np.asarray(values / np.maximum(np.linalg.norm(values, axis=1, keepdims=True), MIN_DETAIL**0.5))
 
     found, known = {}, directions(earlier).T
     for start in range(0, len(later), 256):

@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from data_io import storage
-from data_io.dataset import FORMAT
+from data_io.code_digest import code_digest
 from data_io.labels.source import Dropped, LabelledImage
 from data_io.preparation.copies import Likeness, likeness_of
 from data_io.scenes.base import Scene
@@ -26,8 +26,6 @@ from detectors.errors import InputError
 from detectors.structures import Array, Truth, Window
 
 DEFAULT_TILE = 800
-CUTTING_VERSION = 1
-"""Raised whenever the same source would be cut differently, so that finished jobs are done again."""
 
 
 class CutChip(BaseModel):
@@ -74,9 +72,9 @@ class Job:
 
     @cached_property
     def key(self) -> str:
-        """A hash of the job's inputs: the labels by content, and the imagery by its stamps."""
+        """A hash of the job's inputs: the code, the labels by content, and the imagery by its stamps."""
         digest = hashlib.sha256(
-            json.dumps([FORMAT, CUTTING_VERSION, self.split, self.classes, self.settings.given()]).encode()
+            json.dumps([code_digest(__name__), self.split, self.classes, self.settings.given()]).encode()
         )
         for image in self.images:
             digest.update(json.dumps([image.file, image.patch, image.objects.names, image.objects.frame]).encode())

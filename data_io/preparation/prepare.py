@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 
 from data_io import storage
+from data_io.code_digest import code_digest
 from data_io.dataset import MANIFEST, Dataset
 from data_io.labels.recognition import read_source
 from data_io.labels.regrouping import regroup
@@ -67,8 +68,8 @@ def prepare(
     regroup(labelled, applied.classes)
     drawn = assign_splits(labelled, applied.split_seed)
     jobs = list(_jobs(labelled, applied, out))
-    counts = [labelled.dropped.counts, labelled.notes.counts, settings.resize]
-    key = hashlib.sha256(json.dumps([[job.key for job in jobs], counts]).encode()).hexdigest()
+    rest = [code_digest(assemble.__module__), labelled.dropped.counts, labelled.notes.counts, settings.resize]
+    key = hashlib.sha256(json.dumps([[job.key for job in jobs], rest]).encode()).hexdigest()
     if existing and existing.manifest.source_key == key and _is_whole(existing):
         return existing
 

@@ -250,3 +250,9 @@ def test_a_mistake_is_named(root, run, files, message):
         write(root / name, content)
     with pytest.raises(InputError, match=message):
         run(root)
+
+
+def test_a_test_split_that_is_the_validation_split_is_no_test_split(root, run):
+    manifest = run(yolo_layout(root, f"{DATA_YAML}test: images/val")).manifest
+    assert list(manifest.splits) == ["train", "val"]
+    assert manifest.dropped.counts == {"test images that are the validation split's": 1}

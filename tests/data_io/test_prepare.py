@@ -217,3 +217,15 @@ def test_labels_on_exported_patches_find_their_granule(tmp_path, labels_moved_to
     assert dataset.manifest.dropped.counts == ({} if labels_moved_to_granules else {"images with no label file": 1})
     [(pixels, _)] = making.chips(dataset)
     assert np.abs(dataset.preprocessing().stretch.for_display(pixels)[0] - np.array(Image.open(patch), int)).max() == 0
+
+
+def test_a_shared_city_light_stripes_and_swath_edge_do_not_make_scenes_copies(tmp_path):
+    for number in range(10):
+        pixels = np.random.default_rng(number).random((1, 200, 200), np.float32)
+        pixels[:, ::16] += 50
+        pixels[:, 150:154, 150:154], pixels[:, :, :90] = 1e6, np.nan
+        (
+            making.raster(tmp_path / f"source/{number}.tif", pixels),
+            making.write(tmp_path / f"source/{number}.txt", CENTRED),
+        )
+    assert not prepare(tmp_path / "source", tmp_path / "out").manifest.dropped.counts

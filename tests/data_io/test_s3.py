@@ -69,3 +69,14 @@ def test_a_window_fetches_a_small_part_of_its_file(s3, tmp_path, kind):
 def test_a_missing_key_is_named(s3):
     with pytest.raises(InputError, match=f"{s3.uri}/nothing does not exist"):
         prepare(f"{s3.uri}/nothing", f"{s3.uri}/out")
+
+
+@pytest.mark.parametrize("prefix", ["../", "/content/set/"])
+def test_a_data_yaml_at_the_top_of_a_bucket_never_leads_to_another(s3, scenes, dataset, prefix, monkeypatch):
+    upload(Path(scenes).parent, s3.uri)
+    description = Path(scenes).read_text().replace("images/", f"{prefix}images/")
+    storage.write_bytes(f"{s3.uri}/data.yaml", description.encode())
+    asked, filesystem = [], storage.filesystem
+    monkeypatch.setattr(storage, "filesystem", lambda uri: asked.append(uri) or filesystem(uri))
+    assert prepare(s3.uri, f"{s3.uri}/prepared").fingerprint == dataset.fingerprint
+    assert all(uri.startswith(s3.uri) for uri in asked)

@@ -49,6 +49,8 @@ def test_a_tiny_target_keeps_its_contrast_in_16_bits_despite_a_hot_pixel(tmp_pat
     dataset = prepare(tmp_path / "source", tmp_path / "out")
     stretch = dataset.manifest.preprocessing.stretch
     assert (stretch.kind, stretch.low, stretch.high) == ("linear", (100,), (200,))
+    with pytest.raises(InputError, match="trained on deeper imagery"):
+        dataset.preprocessing().stretched(np.ma.zeros((1, 4, 4), np.uint8), "preview.png")
     pixels, truth = making.chips(dataset)[0]
     shown = stretch.for_display(pixels)
     assert (shown[0, int(truth.boxes[0, 1]) + 4, 4], shown[0, 200, 200]) == (255, 0)
@@ -56,7 +58,9 @@ def test_a_tiny_target_keeps_its_contrast_in_16_bits_despite_a_hot_pixel(tmp_pat
 
 def test_grey_and_colour_coded_grey_stand_for_each_other_and_nothing_else_does():
     grey = np.ma.array(np.arange(16, dtype=np.uint8).reshape(1, 4, 4))
-    one, three = (Preprocessing(bands=bands, stretch=Stretch(kind="byte"), window=64) for bands in (1, 3))
+    one, three = (
+        Preprocessing(bands=bands, stretch=Stretch(kind="byte"), eight_bit=True, window=64) for bands in (1, 3)
+    )
     assert (three.stretched(grey, "a") == grey[[0, 0, 0]]).all() and (one.stretched(grey[[0, 0, 0]], "a") == grey).all()
     with pytest.raises(InputError, match=r"a\.png has 3 band.*takes 1"):
         one.stretched(np.ma.concatenate([grey, grey, grey[:, ::-1]]), "a.png")

@@ -4,6 +4,7 @@ import torch
 
 from detectors.checkpoint import Checkpoint
 from detectors.hardware import Hardware
+from detectors.training.optimisers import make_optimiser
 from detectors.training.settings import recent_weight
 from ray_jobs.experiment import load_experiment
 from tests import making
@@ -94,3 +95,17 @@ def test_a_gpus_precision_follows_its_generation(capability, precision, monkeypa
 def test_a_cpu_uses_bfloat16_only_where_it_is_native(features, precision, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     assert Hardware.detect("cpu") == Hardware("cpu", precision)
+
+
+def test_muon_moves_a_kernel_as_torchs_own_moves_a_matrix():
+    recipe = load_experiment("dcff", ["recipe.lr=0.1"]).recipe
+    torch.manual_seed(0)
+    layer = making.EXACT.place(torch.nn.Conv2d(8, 16, 3, bias=False))
+    matrix = torch.nn.Parameter(layer.weight.detach().flatten(1).clone())
+    ours = make_optimiser(layer, recipe, "float32")
+    theirs = torch.optim.Muon([matrix], 0.1, recipe.weight_decay, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        layer.weight.grad = torch.randn_like(layer.weight)
+        matrix.grad = layer.weight.grad.flatten(1).clone()
+        ours.step(), theirs.step()
+    torch.testing.assert_close(layer.weight.flatten(1), matrix, atol=4e-3, rtol=0)  # theirs computes in bfloat16

@@ -60,7 +60,7 @@ def started(*arguments, **options):
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder, user, seen = tmp_path_factory.mktemp("demo"), tmp_path_factory.mktemp("user"), set()
-    switches = ("RAY_", "GLOO_", "DO_NOT_TRACK", "SATDET_")  # the product must set its own
+    switches = ("RAY_", "MLFLOW_", "GLOO_", "DO_NOT_TRACK", "SATDET_")  # the product must set its own
     environment = {name: value for name, value in os.environ.items() if not name.startswith(switches)}
     environment |= {"HOME": str(user), "XDG_CACHE_HOME": ""}
     with started(

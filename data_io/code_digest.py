@@ -1,0 +1,39 @@
+"""A hash of satdet's own source, so that nothing stored outlives a change to the code that made it."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+from functools import cache
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = ("data_io", "detectors", "ray_jobs")
+
+
+@cache
+def code_digest(*modules: str, follow_imports: bool = True) -> str:
+    """Covers those of the modules that are satdet's, and what they import of it. Comments and layout don't count."""
+    found: dict[str, str] = {}
+    waiting = list(modules)
+    while waiting:
+        module = waiting.pop()
+        if module not in found and (parsed := _parse(module)):
+            found[module], imported = parsed
+            waiting += imported if follow_imports else []
+    return hashlib.sha256(repr(sorted(found.items())).encode()).hexdigest()
+
+
+@cache
+def _parse(module: str) -> tuple[str, list[str]] | None:
+    """A module's normalised text, and the names of what may be modules among its imports."""
+    path = ROOT.joinpath(*module.split(".")).with_suffix(".py")
+    if module.partition(".")[0] not in PACKAGES or not path.is_file():
+        return None
+    tree, imported = ast.parse(path.read_bytes()), []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            imported += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            imported += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+    return ast.unparse(tree), imported
