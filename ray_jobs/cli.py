@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -140,7 +141,7 @@ def _train(model: str, data: str, settings: Sequence[str], home: str | None, in_
 
     outcome = train(experiment, data, home, in_process=in_process)
     if as_json:
-        print(outcome.model_dump_json())
+        print(json.dumps(outcome.model_dump()))
     else:
         say(f"The weights of epoch {outcome.epoch}, on the {outcome.split} split:", results)
         show_metrics(outcome.metrics)
@@ -200,6 +201,8 @@ def ui(home: HomeOption = None, port: Annotated[int, typer.Option(min=1, max=655
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for class names that the terminal cannot show
     try:
         app(prog_name="satdet")
     except (InputError, RunError) as error:

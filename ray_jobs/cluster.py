@@ -60,6 +60,7 @@ def _start(private_home: Path) -> None:
     loopback = socket.if_indextoname(1)
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     inherited = {"HOME": str(private_home), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    inherited["RAY_worker_niceness"] = "0"  # at Ray's 15, any other busy program starves the training
     if os.environ.get("SATDET_CACHE"):
         inherited["SATDET_CACHE"] = str(cache_folder())  # workers have another working folder
     with _environment(inherited):

@@ -24,7 +24,7 @@ def _stream(uri: str, parse: Callable[..., Iterator[Any]], *arguments: str) -> I
         try:
             yield from parse(stream, *arguments, use_float=True)
         except (ijson.JSONError, UnicodeDecodeError) as error:
-            raise InputError(f"{uri} is cut off, or is not UTF-8 JSON: {str(error).splitlines()[0]}") from None
+            raise InputError(f"{uri} is cut off, or is not valid JSON: {str(error).splitlines()[0]}") from None
 
 
 def json_format(uri: str) -> LabelFormat | None:
@@ -63,7 +63,7 @@ def read_xview(uri: str, source: Source, finder: ImageFinder) -> None:
 
 def read_coco(uri: str, source: Source, finder: ImageFinder) -> None:
     try:
-        categories = {item["id"]: str(item["name"]) for item in _stream(uri, ijson.items, "categories.item")}
+        categories = {item["id"]: str(item["name"]).strip() for item in _stream(uri, ijson.items, "categories.item")}
         images = {
             item["id"]: (str(item["file_name"]), (float(item.get("width") or 0), float(item.get("height") or 0)))
             for item in _stream(uri, ijson.items, "images.item")

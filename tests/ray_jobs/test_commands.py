@@ -4,7 +4,9 @@ import csv
 import ipaddress
 import json
 import os
+import secrets
 import subprocess
+import sys
 import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -200,3 +202,20 @@ def test_a_mistake_exits_2_with_one_line(tmp_path, arguments, message):
     done = satdet(*arguments.split(), cwd=tmp_path, expect=2)
     assert message in done.stderr and len(done.stderr.splitlines()) == 1 and not done.stdout
     assert [path.name for path in Path(tmp_path).iterdir()] == ["a.png"]
+
+
+def test_with_ray_address_preparation_and_training_run_on_that_cluster(scenes, dataset, tmp_path):
+    script = (
+        "import sys; from ray_jobs.cluster import connection, ray\n"
+        "with connection(): print(ray.get_runtime_context().gcs_address, flush=True); sys.stdin.read()"
+    )
+    environment = os.environ | {"RAY_AUTH_TOKEN": secrets.token_hex(16), "RAY_AUTH_MODE": "token"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as cluster:
+        environment |= {"RAY_ADDRESS": cluster.stdout.readline().strip(), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        arguments = ["train", "yolov8s", "--data", scenes, "--home", tmp_path, *making.QUICK]
+        outcome = satdet_json(*arguments, env=environment)
+        refusal = satdet(*arguments, "recipe.batch=999", "workers=999", env=environment, expect=2)
+    assert Dataset.find(str(next((tmp_path / "datasets").iterdir()))).fingerprint == dataset.fingerprint
+    assert Predictor.load(outcome["weights"]).classes == CLASSES
+    assert "workers=999 needs a core each" in refusal.stderr
