@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -53,14 +54,18 @@ def time_prepare(source: Path, out: Path) -> str:
     return f"{time.perf_counter() - started:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB at the peak"
 
 
-def chips_per_second(dataset: Dataset, settings: list[str]) -> float:
+def chips_per_second(dataset: Dataset, settings: list[str], passes: int) -> str:
     """Whole batches from a warm cache, with no thread but the caller's."""
     recipe = load_experiment("dcff", settings).recipe
     loader = Loader(dataset, dataset.preprocessing(), recipe, epochs=1, batch=16, seed=0, threads=0)
     for _ in loader.training(0):
         pass
-    started = time.perf_counter()
-    return sum(len(batch.images) for batch in loader.training(1)) / (time.perf_counter() - started)
+    os.sync()  # or the kernel would still be writing the cache out
+    rates = []
+    for epoch in range(1, 1 + passes):
+        started = time.perf_counter()
+        rates.append(sum(len(batch.images) for batch in loader.training(epoch)) / (time.perf_counter() - started))
+    return f"{statistics.median(rates):,.0f} chips/s, from {min(rates):,.0f} to {max(rates):,.0f}"
 
 
 def main() -> None:
@@ -74,8 +79,8 @@ def main() -> None:
             print(f"prepare, {features:,} features: {time_prepare(source, out)}", flush=True)
         dataset = Dataset.find(str(out))
         assert dataset is not None
-        print(f"loader, {SIDE} px, no augmentation: {chips_per_second(dataset, ['recipe=paper']):,.0f} chips/s")
-        print(f"loader, {SIDE} px, `fast` augmentation: {chips_per_second(dataset, []):,.0f} chips/s")
+        print(f"loader, {SIDE} px, no augmentation: {chips_per_second(dataset, ['recipe=paper'], 7)}")
+        print(f"loader, {SIDE} px, `fast` augmentation: {chips_per_second(dataset, [], 2)}")
 
 
 if __name__ == "__main__":

@@ -93,6 +93,8 @@ def _paste(canvas: Array, area: Window, chip: Chip, origin: Array, zoom: float) 
         shown.left - target.left, shown.top - target.top, shown.right - target.left, shown.bottom - target.top
     )
     shown.of(canvas)[:] = within.of(resample(source.of(chip.pixels), target.width, target.height))
+    if shown == source == Window.around(chip.pixels) == target:
+        return chip.truth
     return box_ops.visible_in(Truth(box_ops.move(chip.truth.boxes, source, target), chip.truth.labels), shown)
 
 
