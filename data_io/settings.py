@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
+
+# Not found by import: a `configs` folder of the user's own would come first.
+CONFIGS = Path(__file__).parents[1] / "configs"
 
 LabelFormat = Literal["yolo", "voc", "coco", "dota", "xview"]
 

@@ -20,8 +20,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-DEMO_SETTINGS = ("model.scale=n", "recipe.epochs=10")
-
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]
 HomeOption = Annotated[
     str | None,
@@ -33,19 +31,17 @@ Settings = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", 
 
 @app.command()
 def demo(
-    settings: Settings = None, home: HomeOption = None, in_process: InProcess = False, as_json: AsJson = False
+    settings: Settings = None,
+    waves: Annotated[bool, typer.Option("--waves", help="Train YOLO-DCAT on VIIRS granules instead.")] = False,
+    home: HomeOption = None,
+    in_process: InProcess = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Generate scenes, train on them with two workers, and draw the detections."""
-    from data_io import storage
-    from data_io.synthetic.ground import write_ground_scenes
-    from ray_jobs.home import Home
-    from ray_jobs.machines import local_cores
+    """Generate scenes, train DCFF-YOLO on them with two workers, and draw the detections."""
+    from ray_jobs.demo import set_up_demo
 
-    source = storage.join(Home.at(home).uri, "demo-scenes", "data.yaml")
-    if not storage.exists(source):
-        write_ground_scenes(storage.parent(source))
-    workers = () if in_process else ("device=cpu", f"workers={min(local_cores(), 2)}")
-    _train("dcff", source, [*DEMO_SETTINGS, *workers, *(settings or ())], home, in_process, as_json)
+    model, source, defaults = set_up_demo(home, waves, in_process)
+    _train(model, source, [*defaults, *(settings or ())], home, in_process, as_json)
 
 
 @app.command()

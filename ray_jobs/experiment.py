@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from importlib.resources import files
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import yaml
@@ -13,12 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from data_io import storage
 from data_io.augment import Augmentation
-from data_io.settings import DataSettings
+from data_io.settings import CONFIGS, DataSettings
 from detectors.errors import InputError, validating
 from detectors.spec import ModelSpec
 from detectors.training.settings import Optimisation
-
-CONFIGS = Path(str(files("configs") / "models")).parent
 
 
 class Recipe(Augmentation, Optimisation):

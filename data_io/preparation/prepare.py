@@ -7,7 +7,6 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from importlib.resources import files
 
 from data_io import storage
 from data_io.code_digest import code_digest
@@ -20,7 +19,7 @@ from data_io.preparation.assembly import assemble
 from data_io.preparation.cutting import Job, run_job
 from data_io.preparation.splits import SHARES, assign_splits
 from data_io.scenes import hdf5
-from data_io.settings import DataSettings
+from data_io.settings import CONFIGS, DataSettings
 from detectors.errors import InputError
 
 CONTACT_SHEET = "contact_sheet.png"
@@ -85,7 +84,7 @@ def _with_xview_defaults(settings: DataSettings) -> DataSettings:
     """The DCFF paper's three classes and size limit, unless the user has classes of their own."""
     if settings.classes is not None:
         return settings
-    bundled = storage.read_mapping(str(files("configs") / "datasets" / "xview.yaml"))
+    bundled = storage.read_mapping(str(CONFIGS / "datasets" / "xview.yaml"))
     return DataSettings(**bundled | settings.given())
 
 

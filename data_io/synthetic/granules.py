@@ -44,7 +44,7 @@ def generate_granule(random: np.random.Generator, height: int = 3216, width: int
     cloud = np.clip(smooth_noise(random, height, width, 300, 5) - 0.7, 0, None)
     glow = 1 + 0.06 * smooth_noise(random, height, width, 500, 2) + 0.5 * cloud
     boxes, labels = [], []
-    for number in range(max(height * width // PIXELS_PER_PACKET, 1)):
+    for number in range(max(height * width // PIXELS_PER_PACKET, 3)):
         is_city = number % 3 == 2
         radii = random.uniform(15, 45, 2) if is_city else random.uniform(50, 130, 2)
         [box] = box_ops.from_centres(random.uniform(0.05, 0.95, (1, 2)) * (width, height), 2 * radii)

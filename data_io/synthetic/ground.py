@@ -57,7 +57,7 @@ def _outline(name: str, centre: Array, random: np.random.Generator) -> Array:
 
 
 def write_ground_scenes(folder: str, train: int = 64, val: int = 16, side: int = 256, seed: int = 0) -> str:
-    """Returns the location of the data.yaml, which is written last."""
+    """Returns the location of the data.yaml."""
     random = np.random.default_rng(seed)
     for split, count in (("train", train), ("val", val)):
         for number in range(count):

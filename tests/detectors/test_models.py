@@ -72,10 +72,12 @@ def test_a_model_trains_saves_and_reloads(variant, bands):
     saved = weights_of(learner.average, model_spec, bands)
     loaded = Weights.from_bytes(saved.to_bytes(), "file")
     assert loaded.header == saved.header
-    images = making.EXACT.network_input(batch.images, torch.device("cpu"))
-    expected = learner.average.head.decode(learner.average(images))
-    for model in (loaded.model, loaded.model.folded()):
-        torch.testing.assert_close(model.head.decode(model(images)), expected, atol=0.05, rtol=1e-3)
+    torch.testing.assert_close(loaded.model.state_dict(), learner.average.state_dict(), rtol=0, atol=0)
+    images = torch.from_numpy(batch.images).double() / 255  # statistics from one small batch amplify float32's rounding
+    folded, original = loaded.model.double().folded(), learner.average.double()
+    torch.testing.assert_close(
+        folded.head.decode(folded(images)), original.head.decode(original(images)), atol=5e-3, rtol=0
+    )
 
 
 def test_anchors_are_fitted_unless_given():

@@ -115,7 +115,7 @@ def test_granules_train_as_they_are_and_report_on_the_test_split(tmp_path):
         tmp_path / "granules", tmp_path / "home", "recipe=paper", "data.resize=128", model="dcat", track=False
     )
     predictor = Predictor.load(outcome.run)
-    assert (outcome.split, predictor.header.bands, predictor.classes) == ("test", 1, ["gw"])
+    assert (outcome.split, predictor.header.bands, predictor.classes) == ("test", 1, ["gw", "noise"])
     assert (predictor.preprocessing.stretch.kind, predictor.preprocessing.scale) == ("viirs", 0.5)
     assert predictor.header.spec.anchors is not None
 
