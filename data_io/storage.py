@@ -84,7 +84,9 @@ def _access(verb: str, uri: str) -> Iterator[tuple[Any, str]]:
     except FileNotFoundError as error:
         raise InputError(f"{uri} does not exist." if verb == "read" else f"Cannot {verb} {uri}: {error}") from None
     except Exception as error:  # each back end has its own classes, and botocore's are not OSErrors
-        raise InputError(f"Cannot {verb} {uri}: {getattr(error, 'strerror', None) or error}") from None
+        cause = getattr(error, "strerror", None) or error
+        hint = ". Check the AWS_* variables or the node's role." if uri.startswith("s3://") else ""
+        raise InputError(f"Cannot {verb} {uri}: {cause}{hint}") from None
 
 
 def exists(uri: str) -> bool:

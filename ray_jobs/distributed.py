@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from ipaddress import ip_address
 from threading import Thread
 from typing import Any
 
@@ -31,7 +32,7 @@ from ray_jobs.worker import train_rank
 class _OneMachineConfig(TorchConfig):
     """The ranks meet through a file. Torch's usual meeting point listens on every interface."""
 
-    meeting_file: str = ""
+    file: str = ""
 
     @property
     def backend_cls(self) -> type[Backend]:
@@ -43,7 +44,7 @@ class _OneMachineBackend(Backend):
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         size, timeout = len(worker_group), timedelta(seconds=backend_config.timeout_s)
-        join = partial(distributed.init_process_group, backend_config.backend, f"file://{backend_config.meeting_file}")
+        join = partial(distributed.init_process_group, backend_config.backend, f"file://{backend_config.file}")
         ray.get(
             [
                 worker_group.execute_single_async(rank, lambda rank: join(timeout, size, rank), rank)
@@ -64,11 +65,10 @@ def train_on_ray(plan: Plan, run: Run, cores: int) -> None:
 
     with tempfile.TemporaryDirectory(prefix="satdet-") as scratch, connection():
         logging.getLogger("ray.train").setLevel(logging.CRITICAL)
+        on_loopback = ip_address(ray.util.get_node_ip_address()).is_loopback  # so no other machine can have joined
         trainer = TorchTrainer(
             each_rank,
-            torch_config=_OneMachineConfig(backend, meeting_file=f"{scratch}/ranks")
-            if private
-            else TorchConfig(backend),
+            torch_config=_OneMachineConfig(backend, file=f"{scratch}/ranks") if on_loopback else TorchConfig(backend),
             scaling_config=ScalingConfig(
                 num_workers=plan.workers, use_gpu=on_gpus, resources_per_worker={"CPU": cores}
             ),
