@@ -118,12 +118,9 @@ def test_a_data_set_larger_than_the_cache_streams_in_the_same_well_shuffled_orde
     with monkeypatch.context() as small:
         small.setenv("SATDET_CACHE_GB", str(limit / 1e9))
         streamed = []
-        for batch in making.loader(many_shards, *CROPS).training(0):
-            assert streamed or len(fetches) < 20, "training starts before the data set has arrived"
-            assert (
-                sum(entry.stat().st_size for entry in list(cache_folder().glob("shards/*.chips")) if entry.exists())
-                <= limit
-            )
+        for batch in making.loader(many_shards, *CROPS, threads=0).training(0):
+            assert streamed or len(fetches) <= 4, "training starts before the data set has arrived"
+            assert sum(entry.stat().st_size for entry in cache_folder().glob("shards/*.chips")) <= limit
             streamed.append(batch)
     assert len(fetches) == 20
     loader = making.loader(many_shards, *CROPS)
