@@ -30,8 +30,9 @@ def dataset(scenes, tmp_path_factory):
     return prepare(scenes, tmp_path_factory.mktemp("dataset"))
 
 
-@pytest.fixture(scope="session", params=["moto", "seaweedfs"])
+@pytest.fixture(scope="module", params=["moto", "seaweedfs"])
 def s3_server(request, tmp_path_factory):
+    """Stopped with its module: an idle SeaweedFS can keep a core busy, which slows every later training."""
     start = moto_server if request.param == "moto" else seaweedfs_server
     with start(tmp_path_factory.mktemp("s3")) as server:
         yield server
