@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import mmap
 import os
 import struct
@@ -15,7 +14,7 @@ import numpy as np
 from filelock import FileLock
 
 from data_io import storage
-from data_io.code_digest import code_digest
+from data_io.digests import code_digest, digest
 from data_io.preprocessing import Preprocessing
 from data_io.shards import StoredFile, read_chips
 from detectors.errors import InputError
@@ -42,8 +41,7 @@ class ShardCache:
             self.limit = int(float(setting) * 1e9)
         except (ValueError, OverflowError):
             raise InputError(f"SATDET_CACHE_GB must be a number of gigabytes, not {setting!r}.") from None
-        recipe = code_digest(__name__) + preprocessing.model_dump_json(include={"bands", "stretch"})
-        self._variant = hashlib.sha256(recipe.encode()).hexdigest()[:12]
+        self._variant = digest(code_digest(__name__), preprocessing.model_dump(include={"bands", "stretch"}))
 
     def chip(self, shard: StoredFile, place: int) -> Array:
         """(bands, height, width), read-only. Only the pages that are touched get read."""

@@ -1,14 +1,19 @@
-"""A hash of satdet's own source, so that nothing stored outlives a change to the code that made it."""
+"""Hashes that name stored things by their inputs, which include the code that made them."""
 
 from __future__ import annotations
 
 import ast
 import hashlib
+import json
 from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("data_io", "detectors", "ray_jobs")
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
 @cache
@@ -21,7 +26,7 @@ def code_digest(*modules: str, follow_imports: bool = True) -> str:
         if module not in found and (parsed := _parse(module)):
             found[module], imported = parsed
             waiting += imported if follow_imports else []
-    return hashlib.sha256(repr(sorted(found.items())).encode()).hexdigest()
+    return digest(found)
 
 
 @cache

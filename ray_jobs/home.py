@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from data_io import storage
 from data_io.cache import cache_folder
+from data_io.digests import digest
 from data_io.settings import DataSettings
 from detectors.errors import InputError
 from ray_jobs.runs import Run
 
 DEFAULT = "satdet-runs"
-
-
-def digest(*values: object) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def home_location(location: str | os.PathLike[str] | None) -> str:

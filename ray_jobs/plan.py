@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
-from data_io.code_digest import code_digest
 from data_io.dataset import Dataset
+from data_io.digests import code_digest, digest
 from data_io.preprocessing import Preprocessing
 from detectors.build import build_model
 from detectors.hardware import Hardware
 from detectors.spec import ModelSpec
 from ray_jobs.experiment import Recipe
-from ray_jobs.home import digest
 
 TRAINING_MODULES = ("data_io.loader", "detectors.training.trainer")
 

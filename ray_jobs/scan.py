@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from data_io import pictures, storage
-from data_io.loader import HELD_OUT_PIXELS
+from data_io.loader import held_out_batch_size
 from data_io.preprocessing import Preprocessing
 from data_io.scenes.base import Scene
 from data_io.tiling import tiles
@@ -21,6 +21,7 @@ from detectors.inference.detect import detect
 from detectors.inference.seams import merge_tiles
 from detectors.structures import Array, Detections, Window
 from detectors.weights import Weights
+from ray_jobs.runs import Run
 
 SEAM_MARGIN = 16
 
@@ -37,7 +38,7 @@ class Predictor:
     def load(location: str | os.PathLike[str]) -> Predictor:
         """From a weights file, or from the folder of a run."""
         uri = storage.locate(location)
-        uri = storage.join(uri, "weights.safetensors") if storage.is_folder(uri) else uri
+        uri = Run(uri).weights if storage.is_folder(uri) else uri
         with validating(uri):
             return Predictor(Weights.from_bytes(storage.read_bytes(uri), uri))
 
@@ -49,7 +50,7 @@ class Predictor:
         """Best first. The default confidence is the one that had the best F1 on validation."""
         side = self.preprocessing.window
         overlap = min(math.ceil(self.header.largest_object) + SEAM_MARGIN, side // 2)
-        count = max(HELD_OUT_PIXELS // self.preprocessing.side**2, 1)
+        count = held_out_batch_size(self.preprocessing)
         windows = tiles(scene.extent, side, overlap)
         found: dict[Window, Detections] = {}
         for start in range(0, len(windows), count):

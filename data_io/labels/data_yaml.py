@@ -138,10 +138,10 @@ def _follow(base: str | None, path: str) -> str | None:
     """None where `..` or a leading slash would leave a bucket, and so name somebody else's."""
     if not storage.is_local(path):
         return path
-    target = storage.join(base, path) if base else None
-    return (
-        target if base and target and (storage.is_local(base) or target.split("/")[2] == base.split("/")[2]) else None
-    )
+    if base is None:
+        return None
+    target = storage.join(base, path)
+    return target if storage.is_local(base) or target.split("/")[2] == base.split("/")[2] else None
 
 
 def _without_stand_ins(files: Iterable[File]) -> list[File]:

@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from data_io import storage
-from data_io.code_digest import code_digest
+from data_io.digests import code_digest
 from data_io.labels.source import Dropped, LabelledImage
 from data_io.preparation.copies import Likeness, likeness_of
 from data_io.scenes.base import Scene

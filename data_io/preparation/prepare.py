@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from data_io import storage
-from data_io.code_digest import code_digest
 from data_io.dataset import MANIFEST, Dataset
+from data_io.digests import code_digest, digest
 from data_io.labels.recognition import read_source
 from data_io.labels.regrouping import regroup
 from data_io.labels.source import LabelledImage, Source
@@ -67,8 +65,8 @@ def prepare(
     regroup(labelled, applied.classes)
     drawn = assign_splits(labelled, applied.split_seed)
     jobs = list(_jobs(labelled, applied, out))
-    rest = [code_digest(assemble.__module__), labelled.dropped.counts, labelled.notes.counts, settings.resize]
-    key = hashlib.sha256(json.dumps([[job.key for job in jobs], rest]).encode()).hexdigest()
+    tallies = labelled.dropped.counts, labelled.notes.counts
+    key = digest([job.key for job in jobs], code_digest(assemble.__module__), tallies, settings.resize)
     if existing and existing.manifest.source_key == key and _is_whole(existing):
         return existing
 

@@ -37,7 +37,7 @@ def make_optimiser(model: nn.Module, settings: Optimisation, precision: str) -> 
 class Muon(torch.optim.AdamW):
     """Steps `kernels` along their orthogonalised momentum (Jordan et al. 2024), and the rest by AdamW.
 
-    torch's own Muon takes no convolutions, one matrix at a time, and always in bfloat16.
+    torch's own Muon refuses convolution kernels, and works one matrix at a time, always in bfloat16.
     """
 
     def __init__(self, groups: list[Any], kernels: list[Tensor], dtype: torch.dtype, **options: Any) -> None:
