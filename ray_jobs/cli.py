@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import io
 import sys
 from typing import Annotated
@@ -12,6 +11,7 @@ import typer
 from detectors.errors import InputError, RunError
 from ray_jobs.commands import data, prediction, sweeps, training
 from ray_jobs.commands.submit import submit
+from ray_jobs.garbage import collect_less
 
 app = typer.Typer(
     help="Train and run object detectors for satellite imagery.",
@@ -46,7 +46,7 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for class names that the terminal cannot show
-    gc.set_threshold(100_000)  # at the default, a fifth of importing torch is spent looking for garbage
+    collect_less()
     try:
         app(prog_name="satdet")
     except (InputError, RunError) as error:

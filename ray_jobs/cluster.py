@@ -14,6 +14,7 @@ from data_io import storage
 from data_io.preparation.cutting import Job, run_job
 from detectors.errors import InputError
 from detectors.hardware import DeviceKind, Hardware, Precision
+from ray_jobs.garbage import collect_less
 from ray_jobs.machines import REAL_HOME, Machines, cluster_address, local_cores, private_environment
 from ray_jobs.terminal import say
 
@@ -26,6 +27,7 @@ if cluster_address() is None:
 import ray
 
 MAX_NODES = 1000
+PRIVATE = "satdet_private"
 OBJECT_STORE_BYTES = 256 * 2**20
 """Data does not pass through Ray's object store, which would otherwise take a third of the memory."""
 
@@ -60,15 +62,22 @@ def _start(private_home: Path) -> None:
             "local",
             num_cpus=local_cores(),
             object_store_memory=OBJECT_STORE_BYTES,
+            resources={PRIVATE: 1},
             include_dashboard=False,
             log_to_driver=False,
             logging_level=logging.ERROR,
         )
 
 
-def use_real_home() -> None:
-    """A worker of the private Ray calls this first, to find the user's cache and credentials."""
-    if REAL_HOME in os.environ:
+def is_private() -> bool:
+    """Whether a command started this Ray for itself. Its workers can ask too."""
+    return PRIVATE in ray.cluster_resources()
+
+
+def set_up_worker() -> None:
+    """A Ray worker calls this first."""
+    collect_less()
+    if REAL_HOME in os.environ:  # where a private Ray's worker finds the user's cache and credentials
         os.environ["HOME"] = os.environ[REAL_HOME]
 
 

@@ -11,7 +11,7 @@ from functools import partial
 from ipaddress import ip_address
 from typing import TYPE_CHECKING, Any
 
-from ray_jobs.cluster import announce_wait, connection, use_real_home  # isort: split
+from ray_jobs.cluster import announce_wait, connection, is_private, set_up_worker  # isort: split
 
 import ray
 from ray.train import RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
@@ -55,6 +55,13 @@ class _OneMachineBackend(Backend):
         )
 
 
+class _PrivateTrainer(TorchTrainer):
+    """Without Ray's cleaner of placement groups. It needs the dashboard, and would wait 12 s for one at the end."""
+
+    def _create_default_callbacks(self) -> list[Any]:
+        return [each for each in super()._create_default_callbacks() if "Cleaner" not in type(each).__name__]
+
+
 def train_on_ray(plan: Plan, run: Run, token: str, cores: int) -> None:
     """Gloo on CPUs, and NCCL with one worker for each GPU. Checkpoints go to the run's folder, not through Ray.
 
@@ -86,15 +93,15 @@ def _attempt(plan: Plan, run: Run, token: str, cores: int) -> None:
     packed = pickle.dumps(plan)  # so that Ray's controller, which passes it on, need not import the models
 
     def each_rank() -> None:
+        set_up_worker()
         from ray_jobs.worker import train_rank
 
-        use_real_home()
         train_rank(pickle.loads(packed), run, token, max(cores, 1))
 
     announce_wait({"CPU": cores * plan.workers, "GPU": on_gpus * plan.workers})
     with tempfile.TemporaryDirectory(prefix="satdet-") as scratch:
         on_loopback = ip_address(ray.util.get_node_ip_address()).is_loopback  # so no other machine can have joined
-        trainer = TorchTrainer(
+        trainer = (_PrivateTrainer if is_private() else TorchTrainer)(
             each_rank,
             torch_config=_OneMachineConfig(backend, file=f"{scratch}/ranks") if on_loopback else TorchConfig(backend),
             scaling_config=ScalingConfig(

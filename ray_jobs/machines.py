@@ -75,6 +75,7 @@ def private_environment(home: Path) -> dict[str, str]:
         **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_indextoname(1)),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: the node's address is 127.0.0.1
+        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process, and nothing takes this machine away
         "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program starves the training
     }
 

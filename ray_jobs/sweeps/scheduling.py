@@ -13,7 +13,7 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
-from ray_jobs.cluster import announce_wait, use_real_home  # isort: split
+from ray_jobs.cluster import announce_wait, set_up_worker  # isort: split
 
 from pyarrow.fs import FSSpecHandler, PyFileSystem
 from ray import tune
@@ -71,7 +71,7 @@ def run_trials(everything: Sequence[Planned], pending: Sequence[Planned], home: 
     for shape, group in groups.items():
 
         def trial(config: dict[str, int], trials: Sequence[Planned], shape: Shape = shape) -> None:
-            use_real_home()
+            set_up_worker()
             planned = trials[config["number"]]
             planned.describe()
             Claim(planned.run).see_through(lambda token: shape.launch(planned, token))

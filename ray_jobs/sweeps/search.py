@@ -9,7 +9,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
-from ray_jobs.cluster import use_real_home  # isort: split
+from ray_jobs.cluster import set_up_worker  # isort: split
 
 import optuna
 from ray import tune
@@ -39,7 +39,7 @@ def run_probes(sweep: Sweep, search: Search, planner: Planner, folder: Folder, e
     shape = Shape.of(planner.plan(sweep.variants[0].experiment), search.trials, sweep.file.per_gpu)
 
     def probe(point: dict[str, Any]) -> None:
-        use_real_home()
+        set_up_worker()
         variant = sweep.variant({key: _value(space[key], point[key]) for key in space})
         planned = planner.plan(variant.with_seed(seed))
         planned.describe()
