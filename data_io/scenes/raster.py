@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import IO, Any
 
 import numpy as np
@@ -28,6 +29,8 @@ class RasterScene(Scene):
     def __init__(self, uri: str, raster: Any) -> None:
         self._raster = raster
         self._indexes = [i for i, use in enumerate(raster.colorinterp, 1) if use != ColorInterp.alpha]
+        if self._indexes == [1, 2, 3] and raster.count == 4 and raster.dtypes[3] == "uint8" and _is_graded(raster, 4):
+            self._indexes.append(4)  # GDAL calls the last of four 8-bit bands alpha unless it is told otherwise
         self._palette = None
         if raster.colorinterp[0] == ColorInterp.palette:
             self._palette = np.array([colour[:3] for _, colour in sorted(raster.colormap(1).items())], np.uint8).T
@@ -60,6 +63,14 @@ class RasterScene(Scene):
         x, y = points.astype(np.float64).T
         lon, lat = rasterio.warp.transform(self._raster.crs, "EPSG:4326", a * x + b * y + c, d * x + e * y + f)
         return np.column_stack([lon - 360 * np.round(np.divide(lon, 360)), lat])  # some grids run from 0 to 360
+
+
+def _is_graded(raster: Any, index: int) -> bool:
+    """A mask is flat, or 0 and 255 nearly everywhere, and imagery is neither. A few patches tell them apart."""
+    rows, columns = ([(length * n // 9, length * n // 9 + 16) for n in (1, 3, 5, 7)] for length in raster.shape)
+    values = np.concatenate([raster.read(index, window=window).ravel() for window in product(rows, columns)])
+    between = values[(values > 0) & (values < 255)]
+    return bool(len(between) > (values == 255).sum() and np.ptp(between))
 
 
 @contextmanager

@@ -86,6 +86,15 @@ def test_an_8_bit_pixel_is_nodata_only_if_every_band_is(tmp_path):
     assert read(making.raster(tmp_path / "a.tif", values, nodata=255)).mask[:, 0, :2].tolist() == [[False, True]] * 3
 
 
+@pytest.mark.parametrize("side", [5, 300])
+def test_near_infrared_that_gdal_tagged_as_alpha_is_a_band_and_masks_nothing(tmp_path, side):
+    values = np.random.default_rng(0).integers(1, 255, (4, side, side), np.uint8)
+    values[3, : side // 2] = 0  # water
+    with rasterio.open(making.raster(tmp_path / "a.tif", values)) as file:
+        assert file.colorinterp[3].name == "alpha"
+    assert read(tmp_path / "a.tif").tolist() == values.tolist()
+
+
 def test_alpha_is_a_mask_and_not_a_band(tmp_path):
     values = np.full((4, 20, 30), 200, np.uint8)
     values[3, :5] = 0
