@@ -15,6 +15,13 @@ from typing import NamedTuple
 from ray_jobs.machines import local_cores
 
 SATDET = (sys.executable, "-m", "ray_jobs")
+LAUNCHER = """
+import resource, subprocess, sys
+status = subprocess.call(sys.argv[1:])
+print("", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
+sys.exit(status)
+"""
+"""A process's peak memory starts at its parent's, so the command gets a small parent."""
 
 
 class Measured(NamedTuple):
@@ -31,13 +38,13 @@ def measure(*command: object, scratch: str) -> Measured:
     environment = os.environ | quiet | {"OMP_NUM_THREADS": str(local_cores()), "SATDET_CACHE": f"{scratch}/cache"}
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as messages:
         started = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), env=environment, stdout=output, stderr=messages)
-        _, status, usage = os.wait4(process.pid, 0)
+        launch = [sys.executable, "-c", LAUNCHER, *map(str, command)]
+        status = subprocess.call(launch, env=environment, stdout=output, stderr=messages)
         seconds = time.perf_counter() - started
         output.seek(0), messages.seek(0)
         if status:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{messages.read()[-2000:]}")
-        return Measured(seconds, usage.ru_maxrss / 1024, output.read())
+        return Measured(seconds, int(messages.read().split()[-1]) / 1024, output.read())
 
 
 def train_peer(python: str, model: str, data: str, options: Mapping[str, object], scratch: str) -> Measured:
