@@ -10,6 +10,7 @@ import typer
 
 from detectors.errors import InputError, RunError
 from ray_jobs.commands import data, prediction, sweeps, training
+from ray_jobs.commands.options import Command
 from ray_jobs.commands.submit import submit
 from ray_jobs.garbage import collect_less
 
@@ -24,7 +25,7 @@ for command in (
     *(training.demo, training.models, data.patches, data.prepare, training.train, sweeps.sweep, sweeps.report),
     *(prediction.predict, prediction.evaluate, prediction.score, prediction.heatmap, prediction.export, training.ui),
 ):
-    app.command()(command)
+    app.command(cls=Command)(command)
 app.command(context_settings={"allow_interspersed_args": False})(submit)
 
 

@@ -59,7 +59,8 @@ class _PrivateTrainer(TorchTrainer):
     """Without Ray's cleaner of placement groups. It needs the dashboard, and would wait 12 s for one at the end."""
 
     def _create_default_callbacks(self) -> list[Any]:
-        return [each for each in super()._create_default_callbacks() if "Cleaner" not in type(each).__name__]
+        callbacks = super()._create_default_callbacks()  # type: ignore[misc]
+        return [each for each in callbacks if "Cleaner" not in type(each).__name__]
 
 
 def train_on_ray(plan: Plan, run: Run, token: str, cores: int) -> None:

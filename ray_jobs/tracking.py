@@ -69,6 +69,10 @@ def has_server() -> bool:
     return not (os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:").startswith("sqlite:")
 
 
+def where_to_compare() -> str:
+    return "Compare runs in the MLflow server's UI." if has_server() else "Compare runs with `satdet ui`."
+
+
 def serve_ui(home: Home, port: int) -> None:
     """Becomes MLflow's server for the home's store, on loopback."""
     address = ["--host", "127.0.0.1", "--port", str(port), "--workers", "1"]

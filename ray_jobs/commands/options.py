@@ -3,6 +3,9 @@
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
+
+from detectors.errors import InputError
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]
 HomeOption = Annotated[
@@ -22,3 +25,17 @@ def output(metavar: str, help: str) -> Any:
         return location and lasting(location, "--out")
 
     return typer.Option(metavar=metavar, help=help, callback=checked)
+
+
+class Command(TyperCommand):
+    """Answers `--epochs 3` with the setting that was meant."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        own = {name for parameter in self.get_params(ctx) for name in parameter.opts}
+        for option in (argument.partition("=")[0] for argument in args):
+            if option.startswith("--") and option not in own and "settings" in own:
+                from ray_jobs.experiment import KEYS
+
+                if meant := [key for key in KEYS if key.rpartition(".")[2] == option[2:].replace("-", "_")]:
+                    raise InputError(f"There is no option {option}. Write {meant[0]}=VALUE.")
+        return super().parse_args(ctx, args)

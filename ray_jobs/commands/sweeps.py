@@ -64,9 +64,10 @@ def _show_report(uri: str) -> None:
     from ray_jobs.runs import Folder
     from ray_jobs.sweeps.records import read_probes, read_sweep
     from ray_jobs.terminal import results, say, show_table
+    from ray_jobs.tracking import where_to_compare
 
     folder = Folder(uri)
     for table in tables(read_sweep(folder), read_rows(folder), read_probes(folder)):
         say(f"{table.title}. {table.note}", results)
         show_table(table.headings, table.rows)
-    say(f"{', '.join(FILES)} are in {uri}\nCompare the runs with `satdet ui`.", results)
+    say(f"{', '.join(FILES)} are in {uri}\n{where_to_compare()}", results)

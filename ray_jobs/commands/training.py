@@ -56,6 +56,7 @@ def _train(model: str, data: str, settings: Sequence[str], home: str | None, in_
 
     experiment = load_experiment(model, settings)
     from ray_jobs.terminal import results, say, show_metrics
+    from ray_jobs.tracking import where_to_compare
     from ray_jobs.train import train
 
     outcome = train(experiment, data, home, in_process=in_process)
@@ -64,7 +65,7 @@ def _train(model: str, data: str, settings: Sequence[str], home: str | None, in_
     else:
         say(f"The weights of epoch {outcome.epoch}, on the {outcome.split} split:", results)
         show_metrics(outcome.metrics)
-        say(f"Weights: {outcome.weights}\nPicture: {outcome.picture}\nCompare runs with `satdet ui`.", results)
+        say(f"Weights: {outcome.weights}\nPicture: {outcome.picture}\n{where_to_compare()}", results)
 
 
 def ui(home: HomeOption = None, port: Annotated[int, typer.Option(min=1, max=65535)] = 5000) -> None:
