@@ -7,6 +7,8 @@ from data_io.preparation.prepare import prepare
 from data_io.synthetic.ground import write_ground_scenes
 from tests.servers import moto_server, seaweedfs_server
 
+LONGEST = ("test_cluster", "test_sweeps", "demo", "test_train", "test_commands", "test_ranks", "test_s3", "test_docs")
+
 # Two test processes run side by side. Threads that wait for each other on shared cores would slow both.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
@@ -14,10 +16,14 @@ torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a slow fixture stay in one process, and the longest group starts first."""
-    items.sort(key=lambda item: "stack" not in item.fixturenames)
+    """Tests that share a slow fixture stay in one process, and the longest groups start first."""
+
+    def group(item):
+        return "demo" if "demo" in item.fixturenames else item.path.stem
+
+    items.sort(key=lambda item: LONGEST.index(group(item)) if group(item) in LONGEST else len(LONGEST))
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("demo" if "demo" in item.fixturenames else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(group(item)))
 
 
 @pytest.fixture(scope="session", autouse=True)

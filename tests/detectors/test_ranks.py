@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -46,6 +47,7 @@ def resumes_exactly(uri):
     return all(torch.equal(first[name], second[name]) for name in first)
 
 
+@mock.patch.object(loader, "HELD_OUT_PIXELS", 2 * 128**2)  # so that five images are three batches
 def measure(folder):
     five, one = str(folder / "five"), str(folder / "one")
     return {
@@ -83,7 +85,7 @@ def results(tmp_path_factory, scenes):
     trainer = making.trainer(five, "yolov8s", "recipe.epochs=25")
     list(trainer.epochs())
     torch.save(trainer.learner.average.state_dict(), folder / "trained.pt")
-    return {size: run_ranks(size, folder) for size in (1, 2, 3)}
+    return {1: [measure(folder)], **{size: run_ranks(size, folder) for size in (2, 3)}}
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -108,7 +110,6 @@ def test_ranks_train_on_unequal_shards_and_resume_exactly(results, size):
 
 if __name__ == "__main__":
     folder, size, rank = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    loader.HELD_OUT_PIXELS = 2 * 128**2  # so that five images are three batches
     torch.distributed.init_process_group("gloo", f"file://{folder}/meeting-{size}", world_size=size, rank=rank)
     torch.save(measure(folder), folder / f"{size}-{rank}.pt")
     torch.distributed.destroy_process_group()

@@ -73,7 +73,7 @@ def test_the_same_command_returns_the_finished_run_and_another_setting_never_doe
 
 
 @pytest.mark.parametrize(("ending", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
-def test_a_killed_run_resumes_to_identical_weights_in_one_mlflow_run(scenes, tmp_path, ending, code):
+def test_a_killed_run_resumes_to_identical_weights_in_one_mlflow_run(scenes, shared_home, tmp_path, ending, code):
     settings = [*making.QUICK, "recipe.epochs=16"]
     arguments = ["train", "yolov8s", "--data", scenes, "--home", tmp_path / "broken", "--in-process", *settings]
     with subprocess.Popen([*making.COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as process:
@@ -81,9 +81,9 @@ def test_a_killed_run_resumes_to_identical_weights_in_one_mlflow_run(scenes, tmp
         process.send_signal(ending)
         assert "Traceback" not in process.communicate()[1]
     assert process.returncode == code
-    resumed = making.satdet_json(*arguments)
-    assert 0 < resumed["resumed_from_epoch"] < 16
-    assert making.same_bytes(resumed["weights"], run(scenes, tmp_path / "whole", *settings, track=False).weights)
+    resumed = run(scenes, tmp_path / "broken", *settings)
+    assert 0 < resumed.resumed_from_epoch < 16
+    assert making.same_bytes(resumed.weights, run(scenes, shared_home, *settings, track=False).weights)
     client, [view] = mlflow_runs(tmp_path / "broken")
     assert view.info.status == "FINISHED"
     assert [entry.step for entry in client.get_metric_history(view.info.run_id, "val/map50")] == list(range(1, 17))
