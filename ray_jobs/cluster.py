@@ -12,7 +12,7 @@ from pathlib import Path
 
 from data_io import storage
 from data_io.preparation.cutting import Job, run_job
-from detectors.errors import InputError
+from detectors.errors import InputError, RunError
 from detectors.hardware import DeviceKind, Hardware, Precision
 from ray_jobs.garbage import collect_less
 from ray_jobs.machines import REAL_HOME, Machines, cluster_address, local_cores, private_environment
@@ -58,15 +58,21 @@ def _connect() -> None:
 def _start(private_home: Path) -> None:
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     with _environment(private_environment(private_home)):
-        ray.init(
-            "local",
-            num_cpus=local_cores(),
-            object_store_memory=OBJECT_STORE_BYTES,
-            resources={PRIVATE: 1},
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-        )
+        try:
+            ray.init(
+                "local",
+                num_cpus=local_cores(),
+                object_store_memory=OBJECT_STORE_BYTES,
+                resources={PRIVATE: 1},
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+            )
+        except Exception as error:  # Ray raises that very class
+            raise RunError(
+                f"Ray did not start here: {error}\nIt needs free space in {tempfile.gettempdir()}, and a short path "
+                "to it. Set TMPDIR to another folder."
+            ) from None
 
 
 def is_private() -> bool:

@@ -7,8 +7,9 @@ import platform
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from urllib.parse import quote
@@ -17,6 +18,7 @@ from filelock import FileLock
 
 from data_io import storage
 from data_io.digests import digest
+from detectors.errors import InputError
 from detectors.evaluation.metrics import Figures, Metrics
 from ray_jobs.home import Home
 from ray_jobs.runs import Description, History, Result, Run
@@ -199,6 +201,22 @@ class Tracker:
             self.client.log_artifacts(run_id, folder)
 
 
+@contextmanager
+def using_store(home: Home) -> Iterator[Tracker]:
+    """For a command that is of no use without the embedded store."""
+    try:
+        yield Tracker(home)
+    except InputError:
+        raise
+    except Exception as error:  # whatever MLflow or its database raises
+        fix = (
+            "Check its folder's permissions and free space."
+            if isinstance(error, OSError)
+            else "If it is damaged, move it away, and the same command fills a new one from the runs."
+        )
+        raise InputError(f"Cannot use MLflow's store {store_uri(home)} ({_first_line(error)}). {fix}") from None
+
+
 class BackgroundTracker:
     """Works on MLflow from a thread of its own. A failure there is reported once and stops nothing."""
 
@@ -226,9 +244,13 @@ class BackgroundTracker:
             return work(self._tracker)
         except Exception as error:  # whatever MLflow, its database or its HTTP client raises
             if not self._warned:
-                say(f"MLflow is not recording ({printable(error)[:300]}). The same command fills it in later.")
+                say(f"MLflow is not recording ({_first_line(error)}). The same command fills it in later.")
             self._warned = True
             return None
+
+
+def _first_line(error: Exception) -> str:
+    return printable(error).partition("\n")[0][:300]
 
 
 def _model_card(run_id: str, run: Run) -> dict[str, object]:

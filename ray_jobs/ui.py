@@ -8,7 +8,7 @@ from detectors.errors import InputError
 from ray_jobs.home import Home
 from ray_jobs.sweeps.view import SweepView
 from ray_jobs.terminal import say
-from ray_jobs.tracking import Tracker, has_server, serve_ui
+from ray_jobs.tracking import has_server, serve_ui, using_store
 
 
 def open_ui(location: str | None, port: int) -> None:
@@ -22,11 +22,11 @@ def open_ui(location: str | None, port: int) -> None:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
         raise InputError(f"Cannot listen on port {port}: {error.strerror}. Pass another --port.") from None
-    tracker = Tracker(home)
-    in_sweeps = {name for folder in home.sweeps() for name in SweepView(folder).sync_all(tracker, ended=False)}
-    for run in runs:
-        if run.name not in in_sweeps:
-            tracker.sync(run)
+    with using_store(home) as tracker:
+        in_sweeps = {name for folder in home.sweeps() for name in SweepView(folder).sync_all(tracker, ended=False)}
+        for run in runs:
+            if run.name not in in_sweeps:
+                tracker.sync(run)
     say(
         f"MLflow's UI is starting at http://127.0.0.1:{port}/#/experiments/{tracker.experiment}/runs (Ctrl-C stops it)."
     )

@@ -20,6 +20,7 @@ def export_onnx(weights: str, scene: str | None, out: str) -> dict[str, object]:
     out = storage.locate(out)
     if storage.suffix(out) != ".onnx":
         raise InputError(f"--out must end in .onnx, not {storage.name(out)}.")
+    storage.require_writable(out)
     loaded = load_weights(file := weights_file(weights))
     predictor = Predictor(loaded, Hardware("cpu", "float32"))
     if scene is None and (run := Run.holding(file)):

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 import subprocess
 import sys
 import urllib.request
@@ -46,6 +47,19 @@ def test_the_ui_shows_the_run_on_loopback(demo):
     with started("ui", "--home", demo.home, "--port", port) as process:
         assert wait_until(fetch)["run"]["info"]["status"] == "FINISHED"
         assert addresses(process) == {"127.0.0.1"}
+
+
+def test_the_ui_names_a_damaged_store_and_leaves_it(demo, tmp_path):
+    shutil.copytree(demo.run, tmp_path / "runs/a")
+    store = making.write(tmp_path / "mlflow.db", cut := (demo.home / "mlflow.db").read_bytes()[:50_000])
+    [message] = satdet("ui", "--home", tmp_path, "--port", free_port(), expect=2).stderr.splitlines()
+    assert str(store) in message and "move it away" in message and store.read_bytes() == cut
+
+
+def test_a_temporary_folder_that_ray_cannot_use_is_named(dataset, tmp_path):
+    (folder := tmp_path / ("long" * 30)).mkdir()
+    arguments = ["train", "dcff", "--data", dataset.uri, "--home", tmp_path, *making.QUICK, "workers=2"]
+    assert "Set TMPDIR" in satdet(*arguments, env=os.environ | {"TMPDIR": str(folder)}, expect=1).stderr
 
 
 def test_users_text_stays_text(tmp_path):
