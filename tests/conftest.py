@@ -5,6 +5,7 @@ import torch
 
 from data_io.preparation.prepare import prepare
 from data_io.synthetic.ground import write_ground_scenes
+from ray_jobs.garbage import collect_less
 from tests.servers import moto_server, seaweedfs_server
 
 LONGEST = ("test_cluster", "test_sweeps", "demo", "test_train", "test_commands", "test_ranks", "test_s3", "test_docs")
@@ -12,6 +13,7 @@ LONGEST = ("test_cluster", "test_sweeps", "demo", "test_train", "test_commands",
 # Two test processes run side by side. Threads that wait for each other on shared cores would slow both.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+collect_less()
 
 
 @pytest.hookimpl(tryfirst=True)
