@@ -17,6 +17,7 @@ from benchmarks.referee import coco_files, pycocotools_figures
 from data_io.dataset import Dataset
 from data_io.synthetic.ground import CLASSES
 from infra.services import free_port, wait_until
+from ray_jobs.scan import Predictor
 from tests import making
 from tests.detectors.test_metrics import noisy_results
 from tests.making import satdet, satdet_json
@@ -47,6 +48,13 @@ def test_the_ui_shows_the_run_on_loopback(demo):
     with started("ui", "--home", demo.home, "--port", port) as process:
         assert wait_until(fetch)["run"]["info"]["status"] == "FINISHED"
         assert addresses(process) == {"127.0.0.1"}
+
+
+def test_a_failure_on_a_worker_exits_1_with_its_cause(scenes, tmp_path):
+    done = satdet(
+        "train", "yolov8s", "--data", scenes, "--home", tmp_path, *making.QUICK, "recipe.lr=1e30", "workers=2", expect=1
+    )
+    assert done.stderr.splitlines()[-1].startswith("Error: The loss or the weights became NaN")
 
 
 def test_the_ui_names_a_damaged_store_and_leaves_it(demo, tmp_path):
@@ -128,7 +136,7 @@ def test_a_mistake_exits_2_with_one_line(tmp_path, arguments, message):
     assert [path.name for path in Path(tmp_path).iterdir()] == ["a.png"]
 
 
-def test_with_ray_address_the_cluster_prepares_and_a_failure_there_exits_1_with_its_cause(scenes, dataset, tmp_path):
+def test_with_ray_address_preparation_and_training_run_on_that_cluster(scenes, dataset, tmp_path):
     script = (
         "import sys; from ray_jobs.cluster import connection, ray\n"
         "with connection(): print(ray.get_runtime_context().gcs_address, flush=True); sys.stdin.read()"
@@ -137,7 +145,9 @@ def test_with_ray_address_the_cluster_prepares_and_a_failure_there_exits_1_with_
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes) as cluster:
         environment |= {"RAY_ADDRESS": cluster.stdout.readline().strip(), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        arguments = ["train", "yolov8s", "--data", scenes, "--home", tmp_path, *making.QUICK, "recipe.lr=1e30"]
-        done = satdet(*arguments, "workers=2", env=environment, expect=1)
+        arguments = ["train", "yolov8s", "--data", scenes, "--home", tmp_path, *making.QUICK]
+        outcome = satdet_json(*arguments, env=environment)
+        refusal = satdet(*arguments, "recipe.batch=999", "workers=999", env=environment, expect=2)
     assert Dataset.find(str(next((tmp_path / "datasets").iterdir()))).fingerprint == dataset.fingerprint
-    assert done.stderr.splitlines()[-1].startswith("Error: The loss or the weights became NaN")
+    assert Predictor.load(outcome["weights"]).classes == CLASSES
+    assert "workers=999 needs a core each" in refusal.stderr

@@ -81,9 +81,9 @@ def test_a_killed_run_resumes_to_identical_weights_in_one_mlflow_run(scenes, sha
         process.send_signal(ending)
         assert "Traceback" not in process.communicate()[1]
     assert process.returncode == code
-    resumed = run(scenes, tmp_path / "broken", *settings)
-    assert 0 < resumed.resumed_from_epoch < 16
-    assert making.same_bytes(resumed.weights, run(scenes, shared_home, *settings, track=False).weights)
+    resumed = making.satdet_json(*arguments)
+    assert 0 < resumed["resumed_from_epoch"] < 16
+    assert making.same_bytes(resumed["weights"], run(scenes, shared_home, *settings, track=False).weights)
     client, [view] = mlflow_runs(tmp_path / "broken")
     assert view.info.status == "FINISHED"
     assert [entry.step for entry in client.get_metric_history(view.info.run_id, "val/map50")] == list(range(1, 17))
