@@ -119,10 +119,15 @@ def parse_settings(settings: Sequence[str], known: Sequence[str]) -> dict[str, A
     return values
 
 
+def keys_named(name: str, known: Sequence[str]) -> list[str]:
+    """With or without a section: `epochs` finds `recipe.epochs`."""
+    return [key for key in known if key.rpartition(".")[2] == name]
+
+
 def refuse_unknown(keys: Iterable[str], known: Sequence[str], where: str) -> None:
     for key in keys:
         if key not in known:
-            close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1)
+            close = keys_named(key, known) or difflib.get_close_matches(key, known, 1)
             hint = f"Did you mean {close[0]}?" if close else f"The keys are: {', '.join(known)}."
             raise InputError(f"{where}{key} is not a setting of this command. {hint}")
 

@@ -34,8 +34,8 @@ class Command(TyperCommand):
         own = {name for parameter in self.get_params(ctx) for name in parameter.opts}
         for option in (argument.partition("=")[0] for argument in args):
             if option.startswith("--") and option not in own and "settings" in own:
-                from ray_jobs.experiment import KEYS
+                from ray_jobs.experiment import KEYS, keys_named
 
-                if meant := [key for key in KEYS if key.rpartition(".")[2] == option[2:].replace("-", "_")]:
+                if meant := keys_named(option[2:].replace("-", "_"), KEYS):
                     raise InputError(f"There is no option {option}. Write {meant[0]}=VALUE.")
         return super().parse_args(ctx, args)
