@@ -138,7 +138,9 @@ def send_job(job: Job, address: str, wait: bool) -> int:
     except AuthenticationError:
         raise InputError(f"The token for {address} is missing or wrong. Set RAY_AUTH_TOKEN_PATH to its file.") from None
     except (OSError, RuntimeError) as error:
-        raise InputError(f"Cannot submit to {address}: {str(error)[:300]} Check the address, or its tunnel.") from None
+        raise InputError(
+            f"Cannot submit to {address}: {printable(error)[:300]} Check the address, or its tunnel."
+        ) from None
     say(f"Job {name} is submitted.")
     if not wait:
         print(name)
@@ -150,7 +152,9 @@ def send_job(job: Job, address: str, wait: bool) -> int:
         say(f"Stopped job {name}. The same command resumes it. To leave a job running, submit it with --no-wait.")
         raise
     except (OSError, RuntimeError) as error:
-        raise RunError(f"Lost {address} ({str(error)[:200]}). The job goes on: `ray job logs -f {name}`.") from None
+        raise RunError(
+            f"Lost {address} ({printable(error)[:200]}). The job goes on: `ray job logs -f {name}`."
+        ) from None
 
 
 def _follow(client: JobSubmissionClient, name: str, as_json: bool) -> int:
