@@ -1,4 +1,3 @@
-PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
@@ -6,12 +5,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 setup: .venv/.installed
 
-$(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("satdet needs Python 3.11 or later. Add PYTHON=python3.11 to this command.")'
-	$(PYTHON) -m venv .venv
-
 # The build back end is installed first, so that it too comes at the version in constraints.txt.
-.venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.installed: pyproject.toml constraints.txt .python-version
+	@infra/make_venv.sh $(PYTHON)
 	@echo "Installing into .venv. The first time takes a few minutes."
 	$(INSTALL) --upgrade pip hatchling editables
 	$(INSTALL) --no-build-isolation --editable '.[test]'

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,8 +17,6 @@ from data_io.sampling import POOL_SHARDS, EpochPlan, Sampler
 from data_io.shards import SHARD_BYTES, StoredFile
 from detectors import boxes as box_ops
 from detectors.structures import Batch, HeldOutBatch, Truth, Window
-
-Made = TypeVar("Made")
 
 HELD_OUT_PIXELS = 2 * 640**2
 """The size of a held-out batch. Ranks take whole batches, so the arithmetic is the same at any world size."""
@@ -111,7 +108,7 @@ class Loader:
         ]
         return HeldOutBatch(images, truths, chips, extents)
 
-    def _ahead(self, makers: Iterable[Callable[[], Made]]) -> Iterator[Made]:
+    def _ahead[Made](self, makers: Iterable[Callable[[], Made]]) -> Iterator[Made]:
         """The makers' results in order, made by threads a little before they are needed."""
         if not self._threads:
             yield from (make() for make in makers)

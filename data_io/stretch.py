@@ -45,7 +45,7 @@ class Stretch(BaseModel):
         else:
             unit = np.clip((pixels.filled(0) - _column(self.low)) / (_column(self.high) - _column(self.low)), 0, 1)
         standard = (unit - _column(self.mean)) / _column(self.spread)
-        return np.where(np.ma.getmaskarray(pixels), 0, standard).astype(np.float16)
+        return np.asarray(np.where(np.ma.getmaskarray(pixels), 0, standard), np.float16)
 
     def for_display(self, applied: Array) -> Array:
         """The result of `apply` as uint8, with the stretch's 0..1 running from black to white."""

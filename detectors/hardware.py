@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import platform
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from detectors.structures import Array
 
 DeviceKind = Literal["cpu", "cuda"]
 Precision = Literal["float32", "bfloat16", "float16"]
-Network = TypeVar("Network", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Hardware:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.kind, getattr(torch, self.precision), enabled=self.precision != "float32")
 
-    def place(self, network: Network) -> Network:
+    def place[Network: nn.Module](self, network: Network) -> Network:
         """Moves a network to the device, in the memory layout that its convolutions are fastest in."""
         if self.kind == "cuda":
             torch.backends.cudnn.benchmark = True

@@ -1,6 +1,6 @@
 # From the checkout's root: docker build -f infra/Dockerfile -t satdet .
 # One image for every node, since Ray needs the same Python on all of them. torch's wheel brings CUDA's libraries.
-FROM python:3.11-slim-bookworm
+FROM python:3.14-slim-bookworm
 
 # KubeRay's probes call wget, Ray's launcher rsync and ps, and rasterio's wheel needs libexpat.
 # hadolint ignore=DL3008

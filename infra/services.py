@@ -16,7 +16,7 @@ import urllib.request
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import boto3
 import botocore.config
@@ -26,8 +26,6 @@ import psutil
 from detectors.errors import InputError, RunError
 from ray_jobs.machines import private_environment
 from ray_jobs.tracking import ENVIRONMENT
-
-Value = TypeVar("Value")
 
 SERVICES = ("postgres", "s3", "mlflow", "ray")
 BUCKET = "satdet"
@@ -46,7 +44,7 @@ def free_port(preferred: int | None = None) -> int:
     raise RunError("No port is free.")
 
 
-def wait_until(condition: Callable[[], Value | None], seconds: float = 180, what: str = "a condition") -> Value:
+def wait_until[Value](condition: Callable[[], Value | None], seconds: float = 180, what: str = "a condition") -> Value:
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:

@@ -8,22 +8,19 @@ from contextlib import closing, contextmanager, suppress
 from contextvars import copy_context
 from queue import SimpleQueue
 from threading import Event, Thread
-from typing import TypeVar
 
 from detectors.errors import InputError
 
 PARTING_SECONDS = 10
 
-Answer = TypeVar("Answer")
 
-
-def in_background(call: Callable[[], Answer]) -> Future[Answer]:
+def in_background[Answer](call: Callable[[], Answer]) -> Future[Answer]:
     outcome: Future[Answer] = Future()
     Thread(target=copy_context().run, args=(_settle, outcome, call), daemon=True).start()
     return outcome
 
 
-def _settle(outcome: Future[Answer], call: Callable[[], Answer]) -> None:
+def _settle[Answer](outcome: Future[Answer], call: Callable[[], Answer]) -> None:
     try:
         outcome.set_result(call())
     except BaseException as error:
@@ -31,7 +28,7 @@ def _settle(outcome: Future[Answer], call: Callable[[], Answer]) -> None:
 
 
 @contextmanager
-def stepping(items: Generator[Answer]) -> Iterator[Callable[[], Future[Answer | None]]]:
+def stepping[Answer](items: Generator[Answer]) -> Iterator[Callable[[], Future[Answer | None]]]:
     """Gives a function that starts on the next item, or on None after the last.
 
     One thread makes them all, because rasterio's files must close on the thread that opened them.

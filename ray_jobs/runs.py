@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -75,9 +75,6 @@ class Result(Record):
     images_per_second: float
 
 
-Kind = TypeVar("Kind", bound=Record)
-
-
 @dataclass(frozen=True)
 class Folder:
     """Holds one JSON file for each kind of record."""
@@ -88,7 +85,7 @@ class Folder:
     def name(self) -> str:
         return storage.name(self.uri)
 
-    def read(self, kind: type[Kind]) -> Kind | None:
+    def read[Kind: Record](self, kind: type[Kind]) -> Kind | None:
         uri = self._location(kind)
         if not storage.exists(uri):
             return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from rich import box, progress
 from rich.console import Console
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from data_io.labels.source import Dropped
     from detectors.evaluation.metrics import Figures, Metrics
 
-Item = TypeVar("Item")
 
 # Markup is off, so a class named [bold] stays text.
 results = Console(markup=False, emoji=False, highlight=False)
@@ -59,7 +58,7 @@ def progress_bar() -> progress.Progress:
     )
 
 
-def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+def track[Item](items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
     with progress_bar() as bar:
         yield from bar.track(items, total, description=description)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote
 
 from filelock import FileLock
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run as MlflowRun
 
-Answer = TypeVar("Answer")
 
 MAX_NOTE = 8000
 EXPERIMENT = "satdet"
@@ -231,12 +230,12 @@ class BackgroundTracker:
         self._latest.cancel()
         self._latest = self._thread.submit(self._attempt, work)
 
-    def close(self, work: Callable[[Tracker], Answer]) -> Answer | None:
+    def close[Answer](self, work: Callable[[Tracker], Answer]) -> Answer | None:
         """Does the last piece of work, and waits for it."""
         self._thread.shutdown(cancel_futures=True)
         return self._attempt(work)
 
-    def _attempt(self, work: Callable[[Tracker], Answer]) -> Answer | None:
+    def _attempt[Answer](self, work: Callable[[Tracker], Answer]) -> Answer | None:
         if not self._enabled:
             return None
         try:

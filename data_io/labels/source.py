@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 from pydantic import BaseModel
@@ -14,8 +13,6 @@ from pydantic import BaseModel
 from data_io import storage
 from data_io.storage import File
 from detectors.structures import Array
-
-Content = TypeVar("Content")
 
 _SPLIT = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
 
@@ -81,7 +78,7 @@ def split_named_in(path: str) -> str | None:
     return None
 
 
-def read_all(read: Callable[[str], Content], uris: Sequence[str]) -> list[Content]:
+def read_all[Content](read: Callable[[str], Content], uris: Sequence[str]) -> list[Content]:
     """Reads many small files. From object storage that is all waiting, so it is done side by side."""
     if all(map(storage.is_local, uris)):
         return list(map(read, uris))

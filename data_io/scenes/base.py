@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from detectors.errors import InputError
 from detectors.structures import Array, Window
 
-RawPixels: TypeAlias = np.ma.MaskedArray[Any, Any]
+type RawPixels = np.ma.MaskedArray[Any, Any]
 """(bands, height, width) in the file's own units, with invalid pixels masked."""
 
 MAX_PIXELS = 100_000**2

@@ -53,7 +53,7 @@ def dark_share(uri: str, file: h5py.File, names: Names) -> float:
     if names.solar_zenith not in file or names.lunar_zenith not in file:
         raise InputError(f"{uri} lacks {names.solar_zenith} or {names.lunar_zenith}, so its darkness is not known.")
     sun, moon = (_degrees(file, name, np.s_[::16, ::16]) for name in (names.solar_zenith, names.lunar_zenith))
-    return float(((sun > NIGHT_ZENITH) & (moon > 90)).sum() / max(np.isfinite(sun + moon).sum(), 1))
+    return int(((sun > NIGHT_ZENITH) & (moon > 90)).sum()) / max(int(np.isfinite(sun + moon).sum()), 1)
 
 
 @dataclass(frozen=True)

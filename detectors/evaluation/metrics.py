@@ -128,7 +128,7 @@ def _outcomes(at_half: hotcoco.COCOeval, guesses: Detections, true_labels: Array
     scores, outcomes = guesses.scores.astype(np.float64), {}
     for label, objects in zip(*np.unique(true_labels, return_counts=True), strict=True):
         own = (guesses.labels == label) & ~ignored
-        outcomes[int(label)] = _Outcomes(np.sort(scores[own & matched]), np.sort(scores[own & ~matched]), objects)
+        outcomes[int(label)] = _Outcomes(np.sort(scores[own & matched]), np.sort(scores[own & ~matched]), int(objects))
     return outcomes
 
 

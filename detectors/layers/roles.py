@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TypeVar
 
 from torch import nn
 
-Layer = TypeVar("Layer", bound=nn.Module)
 _MARK = "is_readout"
 
 
-def readout(layer: Layer) -> Layer:
+def readout[Layer: nn.Module](layer: Layer) -> Layer:
     setattr(layer, _MARK, True)
     return layer
 

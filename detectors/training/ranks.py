@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
-
-Value = TypeVar("Value")
 
 
 class Ranks:
@@ -43,14 +41,14 @@ class Ranks:
             for tensor in tensors:
                 distributed.broadcast(tensor, 0)
 
-    def first(self, value: Value) -> Value:
+    def first[Value](self, value: Value) -> Value:
         """Rank 0's value, on every rank."""
         values = [value]
         if self.size > 1:
             distributed.broadcast_object_list(values, 0)
         return values[0]
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
