@@ -8,13 +8,14 @@ import sys
 import numpy as np
 import torch
 
-from data_io.synthetic.ground import CLASSES, ground_scene
+from benchmarks.steps import Batch, synthetic_batch
+from data_io.synthetic.ground import CLASSES
 from detectors import boxes as box_ops
 from detectors.build import build_model, fit_to_boxes
 from detectors.evaluation.metrics import compute_metrics
 from detectors.hardware import Hardware
 from detectors.inference.detect import detect
-from detectors.structures import Batch, Window
+from detectors.structures import Truth, Window
 from detectors.training.learner import Learner
 from detectors.training.ranks import Ranks
 from ray_jobs.experiment import Experiment, bundled
@@ -28,10 +29,11 @@ def overfit(experiment: Experiment, batch: Batch) -> tuple[int, float]:
     """The steps taken, and the mAP50 reached on those same images."""
     hardware = Hardware.detect(experiment.device, experiment.precision)
     torch.manual_seed(0)
-    model = build_model(fit_to_boxes(experiment.model, box_ops.sides(batch.flat_truth()[0].boxes)), 3, len(CLASSES))
+    model = build_model(fit_to_boxes(experiment.model, box_ops.sides(Truth.join(batch.truths).boxes)), 3, len(CLASSES))
     learner, epochs = Learner(model, experiment.recipe, hardware, Ranks()), experiment.recipe.epochs
-    for step in range(1, MAX_STEPS + 1):
-        learner.step(batch, (step - 1) * epochs / MAX_STEPS, step * epochs / MAX_STEPS)
+    same = batch.step(learner)
+    for step, schedule in enumerate(learner.schedule(np.linspace(0, epochs, MAX_STEPS + 1).tolist()), 1):
+        learner.step(same, schedule)
         if step % CHECK_EVERY == 0:
             found = detect(learner.average, hardware, batch.images, [Window(0, 0, SIDE, SIDE)] * IMAGES, 0.001, 0.5)
             if (reached := compute_metrics(batch.truths, found, CLASSES).map50) >= GOAL:
@@ -42,9 +44,7 @@ def overfit(experiment: Experiment, batch: Batch) -> tuple[int, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", nargs="*", default=bundled("sweeps"))
-    random = np.random.default_rng(0)
-    images, truths = zip(*(ground_scene(random, SIDE) for _ in range(IMAGES)), strict=True)
-    batch, reached = Batch(np.array(images).transpose(0, 3, 1, 2).copy(), truths), {}
+    batch, reached = synthetic_batch(IMAGES, SIDE), {}
     for name in parser.parse_args().sweeps:
         for variant in load_sweep(name, ["model.scale=n", f"recipe.batch={IMAGES}", "recipe.epochs=10"]).variants:
             if (spec := variant.experiment.model) not in reached:

@@ -12,19 +12,19 @@ from functools import partial
 import numpy as np
 import torch
 
-from data_io.synthetic.ground import ground_scene, write_ground_scenes
+from benchmarks.steps import Batch, synthetic_batch
+from data_io.synthetic.ground import write_ground_scenes
 from detectors.build import build_model, measure_size
 from detectors.hardware import Hardware
 from detectors.inference.detect import propose
-from detectors.structures import Batch
 from detectors.training.learner import Learner
+from detectors.training.profiling import peak_gflops
 from detectors.training.ranks import Ranks
 from ray_jobs.experiment import Experiment, load_experiment
 from ray_jobs.machines import local_cores
 from ray_jobs.train import train
 
 WARM_UP_CALLS, ROUNDS = 3, 5
-MATRIX_SIDE = {"cpu": 2048, "cuda": 8192}
 
 
 def seconds_in_turn(
@@ -44,27 +44,15 @@ def seconds_in_turn(
 
 
 def training_step(experiment: Experiment, hardware: Hardware, batch: Batch) -> Callable[[], object]:
-    """Upload, forward, loss, backward, optimiser and average, as late in a training."""
+    """Drawing, forward, loss, backward, optimiser and average, as late in a training."""
     model = build_model(experiment.model, 3, 3)
     learner = Learner(model, experiment.recipe, hardware, Ranks(), compiled=experiment.compile)
-    return partial(learner.step, batch, 1.0, 1.001)
+    return partial(learner.step, batch.step(learner), learner.schedule([1.0, 1.001])[0])
 
 
 def prediction(experiment: Experiment, hardware: Hardware, batch: Batch) -> Callable[[], object]:
     model = hardware.place(build_model(experiment.model, 3, 3).folded())
     return partial(propose, model, hardware, hardware.network_input(batch.images, model.device))
-
-
-def peak_gflops(hardware: Hardware) -> float:
-    side = MATRIX_SIDE[hardware.kind]
-    matrix = torch.randn(side, side, device=hardware.kind).to(getattr(torch, hardware.precision))
-    return 2 * side**3 / 1e9 / seconds_in_turn({"": partial(torch.mm, matrix, matrix)}, hardware, 3)[""]
-
-
-def synthetic_batch(count: int, side: int) -> Batch:
-    random = np.random.default_rng(0)
-    images, truths = zip(*(ground_scene(random, side) for _ in range(count)), strict=True)
-    return Batch(np.array(images).transpose(0, 3, 1, 2).copy(), truths)
 
 
 def main() -> None:

@@ -11,13 +11,14 @@ import numpy as np
 
 from benchmarks.commands import SATDET, measure
 from benchmarks.referee import coco_files
-from benchmarks.training import seconds_in_turn, synthetic_batch, training_step
+from benchmarks.steps import Batch, synthetic_batch
+from benchmarks.training import seconds_in_turn, training_step
 from data_io.scenes.opening import open_scene
 from data_io.synthetic.ground import write_ground_scenes
 from detectors import boxes as box_ops
 from detectors.evaluation.metrics import compute_metrics
 from detectors.hardware import Hardware
-from detectors.structures import Batch, Detections, Truth
+from detectors.structures import Detections, Truth
 from ray_jobs.experiment import load_experiment
 from ray_jobs.runs import History, Run
 from ray_jobs.scan import Predictor

@@ -1,17 +1,22 @@
-"""Makes one training image out of chips. Every change is axis-aligned, so boxes stay exact."""
+"""Plans training images from chips, many at once. Every change is axis-aligned, so boxes stay exact."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from data_io.preprocessing import resample
+from data_io.dataset import ChipIndex
 from detectors import boxes as box_ops
-from detectors.structures import COARSEST_STRIDE, Array, Truth, Window
+from detectors.samples import Canvas, Samples, Views
+from detectors.structures import COARSEST_STRIDE, Array, Truth, enumerate_groups
+
+DRAWS = 9
+"""The random numbers that an image takes."""
+MOSAIC = np.array([[-1, -1], [0, -1], [-1, 0], [0, 0]])
+"""The corners of four chips that meet at the origin, in units of their own sides."""
 
 Zoom = Annotated[float, Field(ge=0.1, le=10)]
 
@@ -37,78 +42,85 @@ class Augmentation(BaseModel):
         return self
 
 
-class Chip(NamedTuple):
-    pixels: Array
-    truth: Truth
+class Composer:
+    """`scale` is the scaling of the chips before any zoom."""
 
+    def __init__(self, index: ChipIndex, scale: float, settings: Augmentation) -> None:
+        self._index, self._scale, self._settings = index, scale, settings
+        self._sizes = box_ops.sides(index.window).astype(np.int64)
+        self._centres = np.vstack([box_ops.centres(index.boxes), (0, 0)])  # the last is for a focus of -1
+        # Boxes are sorted from the top, with all the chips in one column. A crop then finds its few among thousands.
+        owners, self._spacing = index.owners(), 2 * int(self._sizes.max())
+        tops = owners * self._spacing + index.boxes[:, 1]
+        self._by_top = tops.argsort(kind="stable")
+        self._tops, self._tallest = tops[self._by_top], np.zeros(len(index))
+        np.maximum.at(self._tallest, owners, box_ops.sides(index.boxes)[:, 1])
 
-def compose(
-    canvas: Array,
-    chips: Sequence[Chip],
-    focus: Array | None,
-    scale: float,
-    settings: Augmentation,
-    random: np.random.Generator,
-) -> Truth:
-    """Fills a blank (bands, side, side) canvas from one chip, or from four as a mosaic.
+    def canvas(self, side: int) -> Canvas:
+        settings = self._settings
+        exact = self._scale == 1 and settings.zoom == (1, 1)
+        widest_pitch = 1 / (self._scale * settings.zoom[0])
+        reach = 0 if exact else max(widest_pitch, 1)
+        window = min(math.ceil(side * widest_pitch + 2 * reach), int(self._sizes.max()) * (1 + settings.mosaic))
+        return Canvas(side, window, max(math.ceil(2 * reach), 1), settings.flips == "all")
 
-    `focus` is a point of the chip that must be in view, and `scale` the scaling before any zoom.
-    """
-    side = canvas.shape[1]
-    zoom = scale * random.uniform(*settings.zoom)
-    shift = random.uniform(-settings.shift, settings.shift, 2) * side
-    sizes = [np.array(chip.pixels.shape[:0:-1]) * zoom for chip in chips]
-    if settings.mosaic:
-        meeting = np.clip(side / 2 + shift + random.uniform(-0.5, 0.5, 2) * side * zoom / scale, 0, side).round()
-        x, y = map(int, meeting)
-        quarters = [Window(0, 0, x, y), Window(x, 0, side, y), Window(0, y, x, side), Window(x, y, side, side)]
-        origins = meeting - np.array([[1, 1], [0, 1], [1, 0], [0, 0]]) * sizes
-        truth = Truth.join([_paste(canvas, *placing, zoom) for placing in zip(quarters, chips, origins, strict=True)])
-    else:
-        slack = side - sizes[0]
-        if focus is not None:
-            origin = np.clip(random.uniform(0, side, 2) - focus * zoom, np.minimum(slack, 0), np.maximum(slack, 0))
+    def compose(self, side: int, chips: Array, focus: Array, draws: Array, batch: int) -> Samples:
+        """Image i shows `chips[i]`, and box `focus[i]` unless that is -1. `draws` are (images, DRAWS), from 0 to 1."""
+        settings, canvas, sizes = self._settings, self.canvas(side), self._sizes[chips]
+        zoom_draw, shift_draws, place_draws, gain_draw, flip_draws = np.split(draws, [1, 3, 5, 6], axis=1)
+        zoom = self._scale * (settings.zoom[0] + zoom_draw * (settings.zoom[1] - settings.zoom[0]))
+        shift = (2 * shift_draws - 1) * settings.shift * side
+        # The chips lie on a plane, at `corners`. `origin` is where the canvas shows the origin of that plane.
+        if settings.mosaic:
+            corners = MOSAIC * sizes
+            origin = np.clip(side / 2 + shift + (place_draws - 0.5) * side * zoom / self._scale, 0, side).round()
         else:
-            origin = slack * random.random(2) if settings.zoom != (1, 1) or slack.min() < 0 else np.zeros(2)
-        truth = _paste(canvas, Window(0, 0, side, side), chips[0], origin + shift, zoom)
-    if settings.brightness:
-        gain = np.float32(1 + random.uniform(-settings.brightness, settings.brightness))
-        canvas[:] = np.minimum(canvas * gain + 0.5, 255) if canvas.dtype == np.uint8 else canvas * gain
-    return Truth(_flip(canvas, truth.boxes, settings, random), truth.labels)
+            corners = np.zeros_like(sizes)
+            origin = (self._place(side, sizes[:, 0], focus, zoom, place_draws) + shift).round()
+        # With all three, each of the square's eight flips and turns has the same chance.
+        allowed = {"none": 0, "horizontal": 1, "all": 3}[settings.flips]
+        flips = (flip_draws < 0.5) & (np.arange(3) < allowed)
+
+        # The window starts with the first pixel that the image needs, and that a chip has.
+        needed = np.floor((0.5 - origin) / zoom - 0.5 - np.maximum(1 / zoom, 1)).astype(np.int64) + 1
+        start = np.maximum(needed, corners.min(axis=1))
+        in_window = corners - start[:, None]
+        views = Views(
+            chips=chips,
+            corners=in_window,
+            shown=np.concatenate([in_window, in_window + sizes], axis=2).clip(0, canvas.window),
+            first=(np.where(flips[:, :2], side - 0.5, 0.5) - origin) / zoom - 0.5 - start,
+            pitch=np.where(flips[:, :2], -1, 1) / zoom,
+            gain=1 + (2 * gain_draw[:, 0] - 1) * settings.brightness,
+            turned=flips[:, 2],
+        )
+        truth, owners = self._objects(side, chips, origin[:, None] + corners * zoom[:, None], zoom[:, 0])
+        by_step = Views(*(column.reshape(-1, batch, *column.shape[1:]) for column in views))
+        return Samples(canvas, by_step, Truth(_flip(truth.boxes, flips[owners], side), truth.labels), owners)
+
+    def _place(self, side: int, sizes: Array, focus: Array, zoom: Array, draws: Array) -> Array:
+        """Where each lone chip's corner goes on the canvas. The canvas stays within the chip, or the chip within it."""
+        slack = side - sizes * zoom
+        moves = (self._settings.zoom != (1, 1)) | (slack.min(axis=1, keepdims=True) < 0)
+        on_object = draws * side - self._centres[focus] * zoom
+        on_object = on_object.clip(np.minimum(slack, 0), np.maximum(slack, 0))
+        return np.asarray(np.where(focus[:, None] >= 0, on_object, slack * draws * moves))
+
+    def _objects(self, side: int, chips: Array, corners: Array, zoom: Array) -> tuple[Truth, Array]:
+        """The boxes in view, and each one's image. `corners` (images, parts, 2) are the chips' on the canvas."""
+        image = np.repeat(np.arange(len(chips)), chips.shape[1])
+        chips, corners, zoom = chips.ravel(), corners.reshape(-1, 2), zoom[image]
+        frames = np.hstack([corners, corners + self._sizes[chips] * zoom[:, None]]).clip(0, side)
+        rows = np.stack([-corners[:, 1] / zoom - self._tallest[chips], (side - corners[:, 1]) / zoom])
+        first, stop = np.searchsorted(self._tops, chips * self._spacing + rows.clip(-1, self._sizes[chips, 1]))
+        part, place = enumerate_groups(stop - first)
+        box = self._by_top[first[part] + place]
+        moved = self._index.boxes[box] * zoom[part, None] + np.tile(corners, 2)[part]
+        clipped, visible = box_ops.cut_by(moved, frames[part])
+        return Truth(clipped, self._index.labels[box])[visible], image[part[visible]]
 
 
-def _paste(canvas: Array, area: Window, chip: Chip, origin: Array, zoom: float) -> Truth:
-    """Draws the part of the zoomed chip that falls in `area`, with the chip's corner at `origin`."""
-    origin = origin.round()
-    height, width = chip.pixels.shape[1:]
-    left, top, right, bottom = ((np.array(area) - np.tile(origin, 2)) / zoom).tolist()
-    source = Window(
-        max(math.floor(left), 0), max(math.floor(top), 0), min(math.ceil(right), width), min(math.ceil(bottom), height)
-    )
-    target = Window(*(np.array(source) * zoom + np.tile(origin, 2)).round().astype(int).tolist())
-    shown = Window(*np.maximum(target[:2], area[:2]).tolist(), *np.minimum(target[2:], area[2:]).tolist())
-    if min(source.width, source.height, shown.width, shown.height) <= 0:
-        return Truth.join([])
-    within = Window(
-        shown.left - target.left, shown.top - target.top, shown.right - target.left, shown.bottom - target.top
-    )
-    shown.of(canvas)[:] = within.of(resample(source.of(chip.pixels), target.width, target.height))
-    if shown == source == Window.around(chip.pixels) == target:
-        return chip.truth
-    return box_ops.visible_in(Truth(box_ops.move(chip.truth.boxes, source, target), chip.truth.labels), shown)
-
-
-def _flip(canvas: Array, boxes: Array, settings: Augmentation, random: np.random.Generator) -> Array:
-    """`all` gives each of the square's eight flips and turns the same chance."""
-    allowed = {"none": 0, "horizontal": 1, "all": 3}[settings.flips]
-    mirror, overturn, transpose = (random.random(3) < 0.5) & (np.arange(3) < allowed)
-    side, view, boxes = canvas.shape[1], canvas, boxes.copy()
-    if mirror:
-        view, boxes[:, [0, 2]] = view[:, :, ::-1], side - boxes[:, [2, 0]]
-    if overturn:
-        view, boxes[:, [1, 3]] = view[:, ::-1], side - boxes[:, [3, 1]]
-    if transpose:
-        view, boxes = view.transpose(0, 2, 1), boxes[:, [1, 0, 3, 2]]
-    if view is not canvas:
-        canvas[:] = view.copy()
-    return boxes
+def _flip(boxes: Array, flips: Array, side: int) -> Array:
+    """`flips` (n, 3) say whether to mirror x, whether to mirror y, and whether then to exchange them."""
+    boxes = np.where(flips[:, [0, 1, 0, 1]], side - boxes[:, [2, 3, 0, 1]], boxes)
+    return np.where(flips[:, 2:], boxes[:, [1, 0, 3, 2]], boxes)

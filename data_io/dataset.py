@@ -72,6 +72,10 @@ class ChipIndex:
     def truth(self, chip: int) -> Truth:
         return Truth(self.boxes, self.labels)[self.first_box[chip] : self.first_box[chip + 1]]
 
+    def owners(self) -> Array:
+        """Each box's chip."""
+        return np.repeat(np.arange(len(self)), np.diff(self.first_box))
+
     def to_bytes(self) -> bytes:
         buffer = io.BytesIO()
         with h5py.File(buffer, "w") as file:

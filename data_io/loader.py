@@ -1,25 +1,34 @@
-"""Streams one rank's share of a data set as batches."""
+"""A data set as training needs it: planned samples, their chips, and held-out batches."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from data_io.augment import Augmentation, Chip, compose
+from data_io.augment import DRAWS, Augmentation, Composer
 from data_io.cache import ShardCache
 from data_io.dataset import Dataset
 from data_io.preprocessing import Preprocessing
-from data_io.sampling import POOL_SHARDS, EpochPlan, Sampler
+from data_io.sampling import POOL_SHARDS, Amounts, EpochPlan, Sampler
 from data_io.shards import SHARD_BYTES, StoredFile
 from detectors import boxes as box_ops
-from detectors.structures import Batch, HeldOutBatch, Truth, Window
+from detectors.samples import Samples
+from detectors.structures import Array, HeldOutBatch, Truth, Window
+from detectors.threads import ahead
 
 HELD_OUT_PIXELS = 2 * 640**2
-"""The size of a held-out batch. Ranks take whole batches, so the arithmetic is the same at any world size."""
+"""The default size of a held-out batch. Ranks take whole batches, so the arithmetic is the same at any world size."""
+PLANNED_STEPS, PLANNED_PIXELS = 64, 2**26
+"""Steps are planned this many at a time, or fewer if they would show more pixels."""
+
+
+class Chip(NamedTuple):
+    pixels: Array
+    truth: Truth
 
 
 class ChipReader:
@@ -30,32 +39,36 @@ class ChipReader:
         self.cache = ShardCache(dataset.uri, preprocessing)
 
     def __getitem__(self, chip: int) -> Chip:
-        return Chip(
-            self.cache.chip(self.shards[self.index.shard[chip]], self.index.place[chip]), self.index.truth(chip)
-        )
+        return Chip(self.pixels(chip), self.index.truth(chip))
+
+    def pixels(self, chip: int) -> Array:
+        return self.cache.chip(self.shards[self.index.shard[chip]], self.index.place[chip])
 
 
 class Loader:
-    """`batch` is the total over all ranks. The batches depend on the seed, and not on ranks, threads or the cache."""
+    """The samples depend on the seed, and not on ranks, threads or the cache."""
 
     def __init__(
         self,
         dataset: Dataset,
         preprocessing: Preprocessing,
         augmentation: Augmentation,
+        amounts: Amounts,
         *,
-        epochs: int,
-        batch: int,
         seed: int,
         rank: int = 0,
         ranks: int = 1,
         threads: int = 1,
+        held_out_pixels: int = HELD_OUT_PIXELS,
     ) -> None:
-        self.classes = dataset.manifest.classes
+        self.classes, self.threads = dataset.manifest.classes, threads
         self.readers = {split: ChipReader(dataset, split, preprocessing) for split in dataset.manifest.splits}
-        self.sampler = Sampler(self.readers["train"].index, preprocessing, augmentation, epochs, batch, seed)
-        self._preprocessing, self._augmentation = preprocessing, augmentation
-        self._batch, self._seed, self._rank, self._ranks, self._threads = batch, seed, rank, ranks, threads
+        index = self.readers["train"].index
+        self.chip_sizes = box_ops.sides(index.window).astype(np.int64)
+        self.sampler = Sampler(index, preprocessing, augmentation, amounts, seed)
+        self._composer = Composer(index, preprocessing.scale, augmentation)
+        self._preprocessing, self._held_out_pixels = preprocessing, held_out_pixels
+        self._seed, self._rank, self._ranks = seed, rank, ranks
 
     def steps(self, epoch: int) -> int:
         return self.sampler.steps(epoch)
@@ -63,41 +76,56 @@ class Loader:
     def follows_crops(self, epoch: int) -> bool:
         return self.sampler.follows_crops(epoch)
 
-    def training(self, epoch: int) -> Iterator[Batch]:
-        plan, reader = self.sampler.plan(epoch), self.readers["train"]
-        starts = range(0, len(plan.chips), self._batch)
-        shares = (range(start + self._rank, start + self._batch, self._ranks) for start in starts)
-        batches = self._ahead(partial(self._training_batch, plan, epoch, samples) for samples in shares)
+    def blank_pixel(self) -> Array:
+        """(bands,), in the chips' type."""
+        return self._preprocessing.blank(1, 1).ravel()
+
+    def chip(self, number: int) -> Array:
+        """A training chip's pixels."""
+        return self.readers["train"].pixels(number)
+
+    def chips(self) -> Iterator[tuple[int, Array]]:
+        """Every training chip with its number, shard after shard."""
+        reader = self.readers["train"]
+        for shard, _ in enumerate(ahead((partial(reader.cache.fetch, each) for each in reader.shards), self.threads)):
+            for number in np.flatnonzero(reader.index.shard == shard).tolist():
+                yield number, reader.pixels(number)
+
+    def training(self, epoch: int, streamed: bool) -> Iterator[Samples]:
+        """If the chips are `streamed`, and so read for every step, their shards are fetched ahead of the steps."""
+        plan, reader, batch = self.sampler.plan(epoch), self.readers["train"], self.sampler.batch(epoch)
+        size = batch * int(np.clip(PLANNED_PIXELS // (batch * plan.side**2), 1, PLANNED_STEPS))
+        starts = range(0, len(plan.chips), size)
+        planned = ahead((partial(self._samples, plan, epoch, start, size) for start in starts), min(self.threads, 1))
         upcoming: list[Sequence[StoredFile]] = [[reader.shards[shard] for shard in pool] for pool in plan.pools]
         upcoming.append(self.readers["val"].shards[:POOL_SHARDS] if "val" in self.readers else [])
         # The next pool arrives while this one is in use, unless fetching it would push this one out.
-        lookahead = 2 if reader.cache.limit >= 4 * POOL_SHARDS * SHARD_BYTES else 0
+        lookahead = 2 if streamed and reader.cache.limit >= 4 * POOL_SHARDS * SHARD_BYTES else 0
         fetcher, requested = ThreadPoolExecutor(2), 0
         try:
-            for start, batch in zip(starts, batches, strict=True):
+            for start, samples in zip(starts, planned, strict=True):
                 for pool in upcoming[requested : plan.pool[start] + lookahead] if lookahead else ():
                     requested += 1
                     for shard in pool:
                         fetcher.submit(reader.cache.fetch, shard)  # a failure shows when the shard is needed
-                yield batch
-        finally:
+                yield samples
+        except BaseException:
             fetcher.shutdown(cancel_futures=True)
+            raise
+        fetcher.shutdown(wait=False)  # the last steps have yet to run
 
-    def _training_batch(self, plan: EpochPlan, epoch: int, samples: range) -> Batch:
-        reader = self.readers["train"]
-        images, truths = self._preprocessing.blank(len(samples), plan.side), []
-        for canvas, sample in zip(images, samples, strict=True):
-            box = plan.focus[sample]
-            focus = box_ops.centres(reader.index.boxes[box : box + 1])[0] if box >= 0 else None
-            chips = [reader[chip] for chip in plan.chips[sample]]
-            random = np.random.default_rng([self._seed, epoch, 1 + sample])
-            truths.append(compose(canvas, chips, focus, self._preprocessing.scale, self._augmentation, random))
-        return Batch(images, truths)
+    def _samples(self, plan: EpochPlan, epoch: int, start: int, size: int) -> Samples:
+        chips, focus = plan.chips[start : start + size], plan.focus[start : start + size]
+        # Each image has its own stretch of the epoch's random numbers, however many are planned with it.
+        random = np.random.Generator(np.random.PCG64([self._seed, epoch, 1]).advance(start * DRAWS))
+        draws = random.random((len(chips), DRAWS))
+        return self._composer.compose(plan.side, chips, focus, draws, self.sampler.batch(epoch))
 
     def held_out(self, split: str) -> Iterator[HeldOutBatch]:
-        count, size = len(self.readers[split].index), max(HELD_OUT_PIXELS // self._preprocessing.side**2, 1)
+        count, size = len(self.readers[split].index), max(self._held_out_pixels // self._preprocessing.side**2, 1)
         groups = [range(start, min(start + size, count)) for start in range(0, count, size)]
-        return self._ahead(partial(self._held_out_batch, split, chips) for chips in groups[self._rank :: self._ranks])
+        own = groups[self._rank :: self._ranks]
+        return ahead((partial(self._held_out_batch, split, chips) for chips in own), self.threads)
 
     def _held_out_batch(self, split: str, chips: range) -> HeldOutBatch:
         read = [self.readers[split][chip] for chip in chips]
@@ -107,17 +135,3 @@ class Loader:
             for (pixels, truth), extent in zip(read, extents, strict=True)
         ]
         return HeldOutBatch(images, truths, chips, extents)
-
-    def _ahead[Made](self, makers: Iterable[Callable[[], Made]]) -> Iterator[Made]:
-        """The makers' results in order, made by threads a little before they are needed."""
-        if not self._threads:
-            yield from (make() for make in makers)
-            return
-        pending: deque[Future[Made]] = deque()
-        with ThreadPoolExecutor(self._threads) as pool:
-            for make in makers:
-                pending.append(pool.submit(make))
-                if len(pending) > self._threads + 1:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,14 @@ CROP_IN_OBJECTS = 1.5
 """An automatic crop is this many times the side that nine objects in ten stay under."""
 MAX_STEPS = 50_000
 """Small crops buy more steps from the same pixels. Past this many they would only leave a GPU waiting, so they grow."""
+
+
+class Amounts(NamedTuple):
+    """The batches are totals over all ranks. `full_size_batch` is for the whole chips that follow crops."""
+
+    epochs: int
+    batch: int
+    full_size_batch: int
 
 
 @dataclass(frozen=True)
@@ -40,12 +49,13 @@ class Sampler:
     """Crops first, if objects are small beside the chips, and whole chips for the last epochs."""
 
     def __init__(
-        self, index: ChipIndex, preprocessing: Preprocessing, settings: Augmentation, epochs: int, batch: int, seed: int
+        self, index: ChipIndex, preprocessing: Preprocessing, settings: Augmentation, amounts: Amounts, seed: int
     ) -> None:
-        self._index, self._settings, self._batch, self._seed = index, settings, batch, seed
+        self._index, self._settings, self._amounts, self._seed = index, settings, amounts, seed
+        epochs, batch, _ = amounts
         self._full_side = preprocessing.side
         self._areas = box_ops.sides(index.window).prod(axis=1) * preprocessing.scale**2
-        self._owners = np.repeat(np.arange(len(index)), np.diff(index.first_box))
+        self._owners = index.owners()
         self._crop_epochs = epochs - math.ceil(round(epochs * settings.full_size_share, 6))
         if settings.crop == "auto":
             large = np.percentile(box_ops.sides(index.boxes).max(axis=1), 90) * preprocessing.scale
@@ -61,15 +71,18 @@ class Sampler:
     def follows_crops(self, epoch: int) -> bool:
         return self.side(epoch) > self.side(0)
 
+    def batch(self, epoch: int) -> int:
+        return self._amounts.full_size_batch if self.follows_crops(epoch) else self._amounts.batch
+
     def steps(self, epoch: int) -> int:
         """An epoch is as many pixels as the split has, rounded up to whole batches."""
         side = self.side(epoch)
         samples = len(self._index) if side == self._full_side else self._areas.sum() / side**2
-        return math.ceil(samples / self._batch)
+        return math.ceil(samples / self.batch(epoch))
 
     def plan(self, epoch: int) -> EpochPlan:
         random = np.random.default_rng([self._seed, epoch])
-        side, total = self.side(epoch), self.steps(epoch) * self._batch
+        side, total = self.side(epoch), self.steps(epoch) * self.batch(epoch)
         shards = random.permutation(self._index.shard.max() + 1)
         pools = np.array_split(shards, math.ceil(len(shards) / POOL_SHARDS))
         members = [np.flatnonzero(np.isin(self._index.shard, pool)) for pool in pools]

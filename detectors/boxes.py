@@ -50,10 +50,16 @@ def move(boxes: Array, source: Window, target: Window) -> Array:
 
 
 def visible_in(truth: Truth, window: Window) -> Truth:
-    """The objects that show enough of themselves in `window`, clipped to it.
+    """The objects that show enough of themselves in `window`, clipped to it."""
+    clipped, visible = cut_by(truth.boxes, np.array([window]))
+    return Truth(clipped, truth.labels)[visible]
 
-    A side longer than the window counts as the window's, so an object that fills the window is kept.
+
+def cut_by(boxes: Array, frames: Array) -> tuple[Array, Array]:
+    """Each box clipped to its frame, and whether enough of it is left. One frame may serve them all.
+
+    A side longer than the frame counts as the frame's, so an object that fills the frame is kept.
     """
-    clipped = clip(truth.boxes, window)
-    most = np.minimum(sides(truth.boxes), (window.width, window.height)).prod(axis=1)
-    return Truth(clipped, truth.labels)[has_area(clipped) & (sides(clipped).prod(axis=1) >= MIN_VISIBLE * most)]
+    clipped = np.clip(boxes, frames[:, [0, 1, 0, 1]], frames[:, [2, 3, 2, 3]]).astype(np.float32)
+    most = np.minimum(sides(boxes), sides(frames)).prod(axis=1)
+    return clipped, has_area(clipped) & (sides(clipped).prod(axis=1) >= MIN_VISIBLE * most)

@@ -18,6 +18,10 @@ class RunError(Exception):
     """A run that started and could not finish."""
 
 
+class DeviceMemoryError(RunError):
+    """A step that does not fit in a GPU's memory."""
+
+
 @contextmanager
 def validating(source: str) -> Iterator[None]:
     """Reports a pydantic failure as an InputError that names `source` and the first bad keys."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import platform
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -36,7 +37,9 @@ class Hardware:
         return Hardware("cpu", precision or ("bfloat16" if native else "float32"))
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.kind, getattr(torch, self.precision), enabled=self.precision != "float32")
+        """Without the cache of cast weights, which a captured step must not read."""
+        enabled = self.precision != "float32"
+        return torch.autocast(self.kind, getattr(torch, self.precision), enabled=enabled, cache_enabled=False)
 
     def place[Network: nn.Module](self, network: Network) -> Network:
         """Moves a network to the device, in the memory layout that its convolutions are fastest in."""
@@ -60,9 +63,26 @@ class Hardware:
 
 
 def upload(array: Array, device: torch.device) -> Tensor:
-    """Copies to the device without waiting for it, which takes pinned memory."""
-    tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    """Copies to the device without waiting for it."""
+    return staged(array, device).to(device, non_blocking=True)
+
+
+def staged(array: Array, device: torch.device) -> Tensor:
+    """The array in memory from which the device can copy by itself."""
+    if device.type != "cuda":
+        return torch.from_numpy(array)
+    tensor = staging(array.shape, array.dtype, device)
+    tensor.numpy()[...] = array
+    return tensor
+
+
+def staging(shape: Sequence[int], dtype: np.dtype[Any], device: torch.device) -> Tensor:
+    """Uninitialised memory on the host, from which the device can copy by itself. Any thread may ask for it."""
+    like = torch.from_numpy(np.empty(0, dtype))
+    if device.type != "cuda":
+        return like.new_empty(shape)
+    with torch.cuda.device(device):  # a new thread is on GPU 0, and pinning would take memory there
+        return like.new_empty(shape, pin_memory=True)
 
 
 def predicting_on_cpu(x: Tensor) -> bool:

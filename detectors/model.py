@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from detectors.heads.base import Head, RawOutput
+from detectors.heads.base import Head, RawOutput, Tables
 from detectors.layers.convolution import ConvUnit
-from detectors.structures import Truth
 
 
 class Detector(nn.Module):
@@ -20,8 +18,8 @@ class Detector(nn.Module):
         super().__init__()
         self.backbone, self.neck, self.head = backbone, neck, head
 
-    def forward(self, images: Tensor, truths: Sequence[Truth] = ()) -> RawOutput:
-        raw: RawOutput = self.head(self.neck(self.backbone(images)), truths)
+    def forward(self, images: Tensor, tables: Tables | None = None) -> RawOutput:
+        raw: RawOutput = self.head(self.neck(self.backbone(images)), tables)
         return raw
 
     @property

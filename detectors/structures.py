@@ -86,25 +86,19 @@ class Detections:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Images (n, bands, side, side), as uint8 or as standardised float16, with each one's objects.
+class HeldOutBatch:
+    """Images (n, bands, side, side) to be scored, as uint8 or as standardised float16.
 
-    The boxes stay on the host and are not padded. A loss pairs them with anchors there, so its
-    cost follows the real pairs and it never has to ask the device for a size.
+    Each has its objects, its place in its split, and the part of it that is not padding.
     """
 
     images: Array
     truths: Sequence[Truth]
-
-    def flat_truth(self) -> tuple[Truth, Array]:
-        """All the objects, and for each the number of its image."""
-        counts = [len(truth) for truth in self.truths]
-        return Truth.join(self.truths), np.repeat(np.arange(len(counts)), counts)
-
-
-@dataclass(frozen=True)
-class HeldOutBatch(Batch):
-    """A batch to be scored: each image's place in its split, and the part of it that is not padding."""
-
     indices: Sequence[int]
     extents: Sequence[Window]
+
+
+def enumerate_groups(sizes: Array) -> tuple[Array, Array]:
+    """Sizes [2, 0, 3] -> groups [0, 0, 2, 2, 2] and places [0, 1, 0, 1, 2]."""
+    group = np.repeat(np.arange(len(sizes)), sizes)
+    return group, np.arange(len(group)) - (np.cumsum(sizes) - sizes)[group]

@@ -14,7 +14,7 @@ from detectors.errors import InputError, require_format
 
 
 def pack(kind: str, version: int, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> bytes:
-    dense = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    dense = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     return safetensors.torch.save(dense, {"satdet": json.dumps({"kind": kind, "format": version, **header})})
 
 

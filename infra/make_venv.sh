@@ -21,7 +21,7 @@ fits .venv/bin/python && [ -x .venv/bin/pip ] && exit
 for python in "$@" "python$version" python3; do
   fits "$python" && exec "$python" -m venv --clear .venv
 done
-command -v uv >/dev/null && exec uv venv --quiet --clear --seed --python "$version" .venv
+command -v uv >/dev/null && uv venv --quiet --clear --seed --python "$version" .venv && exit
 for conda in micromamba mamba conda; do
   if command -v "$conda" >/dev/null; then
     rm -rf .venv

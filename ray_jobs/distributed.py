@@ -26,6 +26,7 @@ from ray_jobs.terminal import say
 
 if TYPE_CHECKING:
     from ray_jobs.plan import Plan
+    from ray_jobs.worker import RankTask
 
 RETRIES = 3
 
@@ -63,7 +64,7 @@ class _PrivateTrainer(TorchTrainer):
         return [each for each in callbacks if "Cleaner" not in type(each).__name__]
 
 
-def train_on_ray(plan: Plan, run: Run, token: str, cores: int) -> None:
+def run_on_ray(plan: Plan, run: Run, task: RankTask, cores: int) -> None:
     """Gloo on CPUs, and NCCL with one worker for each GPU. Checkpoints go to the run's folder, not through Ray.
 
     Ray's own retries would also repeat a mistake or a NaN, and would count failures that are days apart.
@@ -73,7 +74,7 @@ def train_on_ray(plan: Plan, run: Run, token: str, cores: int) -> None:
         logging.getLogger("ray.train").setLevel(logging.CRITICAL)
         while True:
             try:
-                return _attempt(plan, run, token, cores)
+                return _attempt(plan, run, task, cores)
             except TrainingFailedError as error:
                 causes = error.worker_failures.values() if isinstance(error, WorkerGroupError) else ()
                 for cause in causes:
@@ -88,16 +89,15 @@ def train_on_ray(plan: Plan, run: Run, token: str, cores: int) -> None:
                 say("A worker was lost. Starting again from the last checkpoint.")
 
 
-def _attempt(plan: Plan, run: Run, token: str, cores: int) -> None:
+def _attempt(plan: Plan, run: Run, task: RankTask, cores: int) -> None:
     on_gpus = plan.hardware.kind == "cuda"
     backend = "nccl" if on_gpus else "gloo"
-    packed = pickle.dumps(plan)  # so that Ray's controller, which passes it on, need not import the models
+    # Packed, so that Ray's controller, which passes it on, need not import the models.
+    packed = pickle.dumps(partial(task, plan, run, max(cores, 1)))
 
     def each_rank() -> None:
         set_up_worker()
-        from ray_jobs.worker import train_rank
-
-        train_rank(pickle.loads(packed), run, token, max(cores, 1))
+        pickle.loads(packed)()
 
     announce_wait({"CPU": cores * plan.workers, "GPU": on_gpus * plan.workers})
     with tempfile.TemporaryDirectory(prefix="satdet-") as scratch:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -16,11 +16,21 @@ from data_io.settings import CONFIGS, DataSettings
 from data_io.yaml_text import parse_yaml, read_mapping
 from detectors.errors import InputError, validating
 from detectors.spec import ModelSpec
-from detectors.training.settings import Optimisation
+from detectors.training.settings import Auto, Optimisation
+
+MAX_BATCH = 65_536
+BatchSize = Annotated[Annotated[int, Field(ge=1, le=MAX_BATCH)] | None, Auto]
 
 
 class Recipe(Augmentation, Optimisation):
-    """How a model is trained."""
+    """How a model is trained. The batches are totals over all workers."""
+
+    batch: BatchSize
+    full_size_batch: BatchSize
+
+    def most_workers(self) -> int:
+        """Each needs an image."""
+        return min(self.batch or MAX_BATCH, self.full_size_batch or MAX_BATCH)
 
 
 class IdleSettingError(InputError):
@@ -55,8 +65,9 @@ class Experiment(BaseModel):
 
     @model_validator(mode="after")
     def _give_every_worker_an_image(self) -> Self:
-        if self.workers and self.workers > self.recipe.batch:
-            raise ValueError(f"recipe.batch={self.recipe.batch} is the total, and cannot feed {self.workers} workers")
+        for key, batch in self.recipe.model_dump(include={"batch", "full_size_batch"}).items():
+            if batch and self.workers and self.workers > batch:
+                raise ValueError(f"recipe.{key}={batch} is the total, and cannot feed {self.workers} workers")
         return self
 
 
@@ -92,7 +103,8 @@ def build_experiment(model: str, settings: Mapping[str, Any]) -> Experiment:
     spec = ModelSpec.model_construct(**_nest(values)["model"])
     idle = {f"model.{name}": f"without {needed}" for name, needed in spec.idle_fields().items()}
     if values["recipe.crop"] == "none":
-        idle |= dict.fromkeys(("recipe.object_share", "recipe.full_size_share"), "with recipe.crop=none")
+        of_crops = "recipe.object_share", "recipe.full_size_share", "recipe.full_size_batch"
+        idle |= dict.fromkeys(of_crops, "with recipe.crop=none")
     for key in sorted(given.keys() & idle.keys()):
         raise IdleSettingError(key, idle[key])
     with validating("Settings"):

@@ -38,7 +38,7 @@ class Machines:
     def workers(self, experiment: Experiment) -> int:
         """By default, every GPU of one node, or one worker on CPUs."""
         on_gpus = self.hardware.kind == "cuda"
-        count = experiment.workers or (min(max(self.gpus), experiment.recipe.batch) if on_gpus else 1)
+        count = experiment.workers or (min(max(self.gpus), experiment.recipe.most_workers()) if on_gpus else 1)
         available, unit = (sum(self.gpus), "GPU") if on_gpus else (sum(self.cores), "core")
         if count > available:
             raise InputError(f"workers={count} needs a {unit} each, and there are {available}. Lower workers.")

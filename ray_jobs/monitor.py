@@ -15,12 +15,25 @@ from ray_jobs.tracking import BackgroundTracker
 POLL_SECONDS = 0.5
 
 
+class CaptureNotice:
+    """Says once that a GPU runs its steps eagerly."""
+
+    def __init__(self) -> None:
+        self._said = False
+
+    def see(self, record: EpochRecord) -> None:
+        if record.capture_failure and not self._said:
+            self._said = True
+            say(f"The step runs eagerly, which is as exact but slower. As a CUDA graph: {record.capture_failure}")
+
+
 @contextmanager
 def monitoring(run: Run, epochs: int, tracker: BackgroundTracker) -> Iterator[None]:
     """While it is open: a bar with the time left, a line for each epoch, and updates to MLflow."""
     earlier, bar = run.read(History), progress_bar()
     shown = len(earlier.epochs) if earlier else 0
     task, ending = bar.add_task("Starting", total=epochs, completed=shown), False
+    notice = CaptureNotice()
 
     def look() -> None:
         nonlocal shown
@@ -28,6 +41,7 @@ def monitoring(run: Run, epochs: int, tracker: BackgroundTracker) -> Iterator[No
             bar.update(task, completed=progress.epochs, description="Training")
         if (ending or (progress and progress.saved > shown)) and (history := run.read(History)):
             for record in history.epochs[shown:]:
+                notice.see(record)
                 say(_line(record, epochs))
                 shown = record.epoch
             tracker.update(lambda mlflow: mlflow.sync(run, "RUNNING"))

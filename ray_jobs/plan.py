@@ -11,6 +11,7 @@ import torch
 from data_io.dataset import Dataset
 from data_io.digests import code_digest, digest
 from data_io.preprocessing import Preprocessing
+from data_io.sampling import Amounts
 from detectors.build import build_model
 from detectors.hardware import Hardware
 from detectors.spec import ModelSpec
@@ -41,6 +42,10 @@ class Plan:
     sync_norm: bool = False
     start: Start | None = None
     compile: bool = False
+
+    def amounts(self) -> Amounts:
+        assert self.recipe.batch and self.recipe.full_size_batch, "the planner has settled them"
+        return Amounts(self.recipe.epochs, self.recipe.batch, self.recipe.full_size_batch)
 
     def name(self) -> str:
         """Only the code that this model uses counts, so adding a model or a field renames no run.

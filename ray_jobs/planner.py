@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
+import shlex
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from data_io import storage
 from data_io.dataset import Dataset
 from detectors.errors import InputError
 from detectors.weights import Weights
+from ray_jobs.batching import settled
 from ray_jobs.datasets import dataset_for_training
-from ray_jobs.experiment import Experiment
+from ray_jobs.experiment import Experiment, Recipe
 from ray_jobs.home import Home
 from ray_jobs.machines import Machines, cluster_address
 from ray_jobs.plan import Plan, Start
@@ -50,6 +53,25 @@ class Planned:
         )
         self.run.write(description, replace=False)
 
+    def continuing(self, run: Run) -> Planned:
+        """The same plan in the folder of a run that has the same settings, but whose code gave it another name."""
+        if (description := run.read(Description)) is None:
+            raise InputError(f"There is no run {run.uri}. Give --resume the name of a run, and --home its home.")
+        # Runs that record one batch used it for whole chips too.
+        recorded = {"recipe.full_size_batch": description.parameters["recipe.batch"], **description.parameters}
+        differing = {key: recorded[key] for key, value in self.plan.parameters().items() if recorded[key] != value}
+        if "data.fingerprint" in differing:
+            raise InputError(
+                f"Run {run.name} learned from other data: {description.source}, as it was then. "
+                "Pass the same data settings, or its prepared data set from the home's datasets folder."
+            )
+        if "init" in differing:
+            raise InputError(f"Run {run.name} started from other weights. Pass the same init, or none if it had none.")
+        if differing:
+            settings = (f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in differing.items())
+            raise InputError(f"Run {run.name} has other settings. To resume it, add {shlex.join(settings)}")
+        return replace(self, run=run)
+
 
 class Planner:
     """Remembers what it has found, so that a sweep's many experiments cost little more than one."""
@@ -58,6 +80,7 @@ class Planner:
         self.data, self.home, self.on_cluster = data, home, on_cluster
         self._machines: dict[object, Machines] = {}
         self._datasets: dict[str, Dataset] = {}
+        self._recipes: dict[object, Recipe] = {}
 
     def machines(self, experiment: Experiment) -> Machines:
         """Refuses what these machines can never give."""
@@ -77,14 +100,20 @@ class Planner:
         key = experiment.data.model_dump_json(exclude_unset=True, exclude={"resize"})
         if key not in self._datasets:
             self._datasets[key] = dataset_for_training(self.data, experiment.data, self.home, self.on_cluster)
-        dataset = self._datasets[key]
+        dataset, workers = self._datasets[key], machines.workers(experiment)
+        preprocessing = dataset.preprocessing(experiment.data.resize)
+        choice = key, experiment.recipe, preprocessing.scale, workers, machines.hardware.kind
+        if choice not in self._recipes:
+            self._recipes[choice] = settled(
+                experiment.recipe, dataset.index("train"), preprocessing, workers, choice[-1]
+            )
         plan = Plan(
             experiment.model,
-            experiment.recipe,
+            self._recipes[choice],
             dataset,
-            dataset.preprocessing(experiment.data.resize),
+            preprocessing,
             experiment.seed,
-            machines.workers(experiment),
+            workers,
             machines.hardware,
             experiment.sync_norm,
             start,

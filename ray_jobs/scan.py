@@ -39,6 +39,14 @@ class Tile(NamedTuple):
 Tiles = Iterable[Tile]
 
 
+class Framed(NamedTuple):
+    """Windows as the network's input: the images, the part of each that its window fills, and each window's size."""
+
+    images: Array
+    extents: Sequence[Window]
+    sizes: Sequence[Window]
+
+
 def weights_file(location: str | os.PathLike[str]) -> str:
     """The file itself, or that of a run's folder."""
     uri = storage.locate(location)
@@ -107,9 +115,9 @@ class Predictor:
                 if batch is None:
                     return
                 upcoming = read_next()
-                done.extend(self.detect_windows([tile.pixels for tile in batch], confidence, batch[0].side))
+                done.extend(self._detect(batch, confidence))
 
-    def _batches(self, scenes: Iterable[Tiles], read: deque[list[Window]]) -> Generator[list[Tile]]:
+    def _batches(self, scenes: Iterable[Tiles], read: deque[list[Window]]) -> Generator[Framed]:
         """They run across scenes. A scene's windows join `read` once it has no more."""
         batch: list[Tile] = []
         for scene in scenes:
@@ -117,22 +125,27 @@ class Predictor:
             for tile in scene:
                 full = (len(batch) + 1) * tile.side**2 > BATCH_PIXELS[self.hardware.kind]
                 if batch and (full or tile.side != batch[0].side):
-                    yield batch
+                    yield self._framed([each.pixels for each in batch], batch[0].side)
                     batch = []
                 windows.append(tile.window)
                 batch.append(tile)
             read.append(windows)
         if batch:
-            yield batch
+            yield self._framed([each.pixels for each in batch], batch[0].side)
 
     def detect_windows(
         self, stretched: Sequence[Array], confidence: float | None = None, side: int | None = None
     ) -> list[Detections]:
         """Boxes in each window's own pixels."""
-        images, extents = self.preprocessing.framed(stretched, side)
+        return self._detect(self._framed(stretched, side), confidence)
+
+    def _framed(self, stretched: Sequence[Array], side: int | None) -> Framed:
+        return Framed(*self.preprocessing.framed(stretched, side), [Window.around(pixels) for pixels in stretched])
+
+    def _detect(self, batch: Framed, confidence: float | None) -> list[Detections]:
         confidence = self.header.confidence if confidence is None else confidence
-        results = detect(self.model, self.hardware, images, extents, confidence, self.header.nms_iou)
+        results = detect(self.model, self.hardware, batch.images, batch.extents, confidence, self.header.nms_iou)
         return [
-            Detections(box_ops.move(found.boxes, extent, Window.around(pixels)), found.scores, found.labels)
-            for found, extent, pixels in zip(results, extents, stretched, strict=True)
+            Detections(box_ops.move(found.boxes, extent, size), found.scores, found.labels)
+            for found, extent, size in zip(results, batch.extents, batch.sizes, strict=True)
         ]

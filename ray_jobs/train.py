@@ -9,15 +9,18 @@ from functools import partial
 import torch
 from pydantic import BaseModel
 
+from data_io import storage
 from detectors.errors import InputError
 from detectors.evaluation.metrics import Metrics
 from ray_jobs.claim import Claim
 from ray_jobs.experiment import Experiment
 from ray_jobs.monitor import monitoring
 from ray_jobs.planner import Planned, open_planner
+from ray_jobs.profiling import Profile, profile_rank
 from ray_jobs.runs import Result
 from ray_jobs.terminal import say
 from ray_jobs.tracking import BackgroundTracker
+from ray_jobs.worker import RankTask, train_rank
 
 
 class Outcome(BaseModel):
@@ -42,8 +45,13 @@ def train(
     *,
     in_process: bool = False,
     track: bool = True,
+    resume: str | None = None,
+    profile: bool = False,
 ) -> Outcome:
-    """Trains, resumes, or returns a finished run at once. `in_process` needs no Ray, and `track=False` no MLflow."""
+    """Trains, resumes, or returns a finished run at once. `in_process` needs no Ray, and `track=False` no MLflow.
+
+    `resume` names a run in the home to go on with, where other code started it. `profile` first times a few steps.
+    """
     started = time.perf_counter()
     if in_process:
         if (experiment.workers or 1) > 1:
@@ -51,15 +59,23 @@ def train(
         experiment = experiment.model_copy(update={"workers": 1})
     with open_planner(data, home, in_process) as planner:
         planned = planner.plan(experiment)
+        planned = planned.continuing(planner.home.run(storage.name(resume))) if resume else planned
         plan, run = planned.plan, planned.run
         planned.describe()
+        if profile:
+            _profile(planned, planner.on_cluster)
         tracker = BackgroundTracker(planner.home, enabled=track)
         if was_done := run.is_done():
             say(f"Run {run.name} is already done.")
         else:
-            say(f"Run {run.name}: {plan.workers} {plan.hardware.kind} worker(s), {plan.hardware.precision}.")
+            say(
+                f"Run {run.name}: {plan.workers} {plan.hardware.kind} worker(s), {plan.hardware.precision}, "
+                f"batch {plan.recipe.batch}, rate {plan.recipe.lr:g}."
+            )
             with monitoring(run, plan.recipe.epochs, tracker):
-                Claim(run).see_through(partial(_launch, planned, planner.on_cluster))
+                Claim(run).see_through(
+                    lambda token: _launch(planned, planner.on_cluster, partial(train_rank, token=token))
+                )
     mlflow_run_id = tracker.close(lambda mlflow: mlflow.sync(run))
     result = run.read(Result)
     assert result is not None
@@ -74,14 +90,19 @@ def train(
     )
 
 
-def _launch(planned: Planned, on_cluster: bool, token: str) -> None:
+def _profile(planned: Planned, on_cluster: bool) -> None:
+    say("Profiling a few steps.")
+    _launch(planned, on_cluster, profile_rank)
+    profile = planned.run.read(Profile)
+    assert profile is not None
+    say("\n".join(profile.lines()))
+
+
+def _launch(planned: Planned, on_cluster: bool, task: RankTask) -> None:
     plan, machines = planned.plan, planned.machines
     if plan.workers == 1 and not on_cluster:  # Ray would add nothing but its start-up time
-        from ray_jobs.worker import train_rank
-
-        # torch heeds OMP_NUM_THREADS
-        train_rank(plan, planned.run, token, min(machines.cores[0], torch.get_num_threads()))
+        task(plan, planned.run, min(machines.cores[0], torch.get_num_threads()))  # torch heeds OMP_NUM_THREADS
     else:
-        from ray_jobs.distributed import train_on_ray
+        from ray_jobs.distributed import run_on_ray
 
-        train_on_ray(plan, planned.run, token, machines.cores_per_worker(plan.workers))
+        run_on_ray(plan, planned.run, task, machines.cores_per_worker(plan.workers))

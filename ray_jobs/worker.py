@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import closing, nullcontext
 
 import numpy as np
 import torch
 
 from data_io import pictures, storage
-from data_io.loader import Loader
+from data_io.loader import HELD_OUT_PIXELS, Loader
 from detectors import boxes as box_ops
 from detectors.build import build_model, fit_to_boxes
 from detectors.checkpoint import Checkpoint
+from detectors.spec import ModelSpec
 from detectors.training.learner import Learner
 from detectors.training.ranks import Ranks
 from detectors.training.trainer import Trainer
@@ -21,36 +23,44 @@ from ray_jobs.claim import require_claim
 from ray_jobs.plan import Plan
 from ray_jobs.recorder import Recorder
 from ray_jobs.runs import Result, Run
-from ray_jobs.scan import Predictor, load_weights
+from ray_jobs.scan import BATCH_PIXELS, Predictor, load_weights
 
 PICTURED_CHIPS = 4
 
+RankTask = Callable[[Plan, Run, int], None]
+"""What each rank runs, given its number of cores."""
 
-def train_rank(plan: Plan, run: Run, token: str, cores: int) -> None:
-    """Trains from the run's checkpoint, if it has one, and commits the result. `token` is its claim."""
+
+def make_trainer(plan: Plan, cores: int) -> tuple[Trainer, Loader, ModelSpec]:
+    """This rank's trainer before its first step, with its data and the spec as fitted to that data."""
     on_cpu = plan.hardware.kind == "cpu"
     torch.set_num_threads(cores if on_cpu else 1)
-    ranks, recipe, manifest = Ranks(), plan.recipe, plan.dataset.manifest
+    ranks, manifest = Ranks(), plan.dataset.manifest
     loader = Loader(
         plan.dataset,
         plan.preprocessing,
-        recipe,
-        epochs=recipe.epochs,
-        batch=recipe.batch,
+        plan.recipe,
+        plan.amounts(),
         seed=plan.seed,
         rank=ranks.rank,
         ranks=ranks.size,
         threads=1 if on_cpu else min(cores, 8),
+        held_out_pixels=HELD_OUT_PIXELS if on_cpu else BATCH_PIXELS["cuda"],
     )
-    sizes = box_ops.sides(loader.readers["train"].index.boxes)
-    spec = fit_to_boxes(plan.model, sizes * plan.preprocessing.scale)
+    spec = fit_to_boxes(plan.model, box_ops.sides(loader.readers["train"].index.boxes) * plan.preprocessing.scale)
     torch.manual_seed(plan.seed)
     model = build_model(spec, plan.preprocessing.bands, len(manifest.classes))
     if plan.start:
         transfer(load_weights(plan.start.uri, plan.start.sha256), model, manifest.classes, plan.preprocessing.bands)
     has_test = "test" in manifest.splits and manifest.splits["test"].boxes > 0
-    learner = Learner(model, recipe, plan.hardware, ranks, plan.sync_norm, plan.compile)
-    trainer = Trainer(learner, loader, has_test, plan.seed)
+    learner = Learner(model, plan.recipe, plan.hardware, ranks, plan.sync_norm, plan.compile)
+    return Trainer(learner, loader, has_test, plan.seed), loader, spec
+
+
+def train_rank(plan: Plan, run: Run, cores: int, token: str) -> None:
+    """Trains from the run's checkpoint, if it has one, and commits the result. `token` is its claim."""
+    trainer, loader, spec = make_trainer(plan, cores)
+    ranks, recipe, manifest = trainer.learner.ranks, plan.recipe, plan.dataset.manifest
     # Read once for all ranks: a worker of an earlier attempt may still be replacing it.
     saved = storage.read_bytes(run.checkpoint) if ranks.rank == 0 and storage.exists(run.checkpoint) else None
     if saved := ranks.first(saved):
@@ -58,7 +68,7 @@ def train_rank(plan: Plan, run: Run, token: str, cores: int) -> None:
     del saved
     resumed_from_epoch = len(trainer.history)
 
-    with Recorder(run, token, trainer) if ranks.rank == 0 else nullcontext() as recorder:
+    with closing(trainer.learner), Recorder(run, token, trainer) if ranks.rank == 0 else nullcontext() as recorder:
         for _ in trainer.epochs():
             if recorder:
                 recorder.save()
@@ -71,7 +81,7 @@ def train_rank(plan: Plan, run: Run, token: str, cores: int) -> None:
         bands=plan.preprocessing.bands,
         classes=manifest.classes,
         preprocessing=plan.preprocessing.model_dump(),
-        largest_object=sizes.max(),
+        largest_object=box_ops.sides(loader.readers["train"].index.boxes).max(),
         confidence=metrics.confidence,
         nms_iou=recipe.nms_iou,
         data=manifest.settings.given(),
@@ -84,7 +94,7 @@ def train_rank(plan: Plan, run: Run, token: str, cores: int) -> None:
     run.write(
         Result(
             metrics=metrics,
-            split="test" if has_test else "val",
+            split="test" if trainer.choose_best else "val",
             epoch=trainer.chosen().epoch,
             resumed_from_epoch=resumed_from_epoch,
             images_per_second=manifest.splits["train"].chips * recipe.epochs / train_seconds,

@@ -6,7 +6,6 @@ import torch
 from data_io.preparation.prepare import prepare
 from data_io.synthetic.ground import write_ground_scenes
 from ray_jobs.garbage import collect_less
-from tests.servers import moto_server, seaweedfs_server
 
 LONGEST = ("test_cluster", "test_sweeps", "demo", "test_train", "test_commands", "test_ranks", "test_s3", "test_docs")
 
@@ -54,6 +53,8 @@ def dataset(scenes, tmp_path_factory):
 @pytest.fixture(scope="module", params=["moto", "seaweedfs"])
 def s3_server(request, tmp_path_factory):
     """Stopped with its module: an idle SeaweedFS can keep a core busy, which slows every later training."""
+    from tests.servers import moto_server, seaweedfs_server  # the CUDA tests run on hosts that lack their libraries
+
     start = moto_server if request.param == "moto" else seaweedfs_server
     with start(tmp_path_factory.mktemp("s3")) as server:
         yield server

@@ -4,16 +4,22 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
-import rasterio
 import torch
 from PIL import Image
 
+from benchmarks.steps import Batch
 from data_io.loader import ChipReader, Loader
+from data_io.sampling import Amounts
 from detectors.build import build_model
 from detectors.hardware import Hardware
-from detectors.structures import Batch, Detections, Truth
+from detectors.heads.base import Rows
+from detectors.inference.detect import Guesses
+from detectors.structures import Detections, Truth, Window
+from detectors.training.drawing import draw
+from detectors.training.feed import Feed
 from detectors.training.learner import Learner
 from detectors.training.ranks import Ranks
 from detectors.training.trainer import Trainer
@@ -43,22 +49,59 @@ def batch(truths, side=64, bands=3):
     return Batch(np.random.default_rng(0).integers(256, size=(len(truths), bands, side, side), dtype=np.uint8), truths)
 
 
-def learner(model="yolov8s", *settings, bands=3, classes=3, hardware=EXACT):
+def crowded_guesses():
+    """With tied scores, boxes past the extents, and a last image in which nothing scores."""
+    random = np.random.default_rng(0)
+    truths = [scattered(random, 1000, 120, 15, 30, classes=5) for _ in range(4)]
+    boxes, labels = (torch.tensor(np.stack([getattr(each, name) for each in truths])) for name in ("boxes", "labels"))
+    scores = torch.tensor(random.random((4, 1000)).round(2) * [[1], [1], [1], [0]]).float()
+    return Guesses(boxes, scores, labels), [Window(0, 0, 120 - 15 * image, 100) for image in range(4)]
+
+
+def learner(model="yolov8s", *settings, bands=3, classes=3, hardware=EXACT, **options):
     experiment = load_experiment(model, [*QUICK, *settings])
     torch.manual_seed(0)
-    return Learner(build_model(experiment.model, bands, classes), experiment.recipe, hardware, Ranks())
+    return Learner(build_model(experiment.model, bands, classes), experiment.recipe, hardware, Ranks(), **options)
+
+
+def step(learner, batch, start=0.0, end=1.0):
+    return learner.step(batch.step(learner), learner.schedule([start, end])[0])
+
+
+def gradients(learner):
+    weights = learner.optimiser.weights
+    return weights.views(learner.optimiser.gradient.clone(), list(weights.tensors))
 
 
 def loader(dataset, *settings, model="yolov8s", resize=None, seed=0, **options):
     recipe = load_experiment(model, [*QUICK, *settings]).recipe
-    preprocessing = dataset.preprocessing(resize)
-    return Loader(dataset, preprocessing, recipe, epochs=recipe.epochs, batch=recipe.batch, seed=seed, **options)
+    amounts = Amounts(recipe.epochs, recipe.batch, recipe.full_size_batch or recipe.batch)
+    return Loader(dataset, dataset.preprocessing(resize), recipe, amounts, seed=seed, **options)
 
 
-def trainer(dataset, model="yolov8s", *settings, hardware=EXACT, choose_best=False):
+def trainer(dataset, model="yolov8s", *settings, hardware=EXACT, choose_best=False, **options):
     ranks = Ranks()
-    data = loader(dataset, *settings, model=model, rank=ranks.rank, ranks=ranks.size)
-    return Trainer(learner(model, *settings, hardware=hardware), data, choose_best)
+    data = loader(dataset, *settings, model=model, rank=ranks.rank, ranks=ranks.size, held_out_pixels=2 * 128**2)
+    return Trainer(learner(model, *settings, hardware=hardware, **options), data, choose_best)
+
+
+class Listing:
+    """A head whose candidates are the objects themselves."""
+
+    def candidates(self, objects, tiny_boxes):
+        return [Rows(objects.batch, {"boxes": objects.boxes, "labels": objects.labels, "images": objects.image + 1})]
+
+
+def drawn(source, epoch=0, rank=0, ranks=1, streamed=False, hardware=EXACT):
+    """A rank's batches, as the network and the loss get them."""
+    device = torch.empty(0, device=hardware.kind).device
+    feed = Feed(source, Listing(), True, SimpleNamespace(rank=rank, size=ranks), device)
+    if streamed:
+        feed.atlas = None
+    for each in feed.steps(epoch):
+        images = draw(each, hardware).float().cpu().numpy()
+        boxes, labels, owners = (each.tensors[name].cpu().numpy() for name in ("boxes", "labels", "images"))
+        yield Batch(images, [Truth(boxes, labels)[owners == 1 + image] for image in range(len(images))])
 
 
 def chips(dataset, split="train"):
@@ -94,6 +137,8 @@ def picture(path, width=100, height=80):
 
 
 def raster(path, pixels, **options):
+    import rasterio  # the CUDA tests use this module, on hosts that lack it
+
     path.parent.mkdir(parents=True, exist_ok=True)
     shape = dict(zip(("count", "height", "width"), pixels.shape, strict=True))
     with rasterio.open(path, "w", dtype=pixels.dtype, **shape, **options) as file:

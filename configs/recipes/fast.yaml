@@ -1,9 +1,10 @@
 # The default: small crops at native resolution, most of them on an object, then whole chips.
 recipe:
   epochs: 50
-  batch: 16
+  batch: auto
+  full_size_batch: auto
   optimiser: muon
-  lr: 0.01
+  lr: auto
   momentum: 0.9
   weight_decay: 0.05
   warmup_epochs: 0.5

@@ -13,10 +13,9 @@ from torch.nn import functional
 from detectors.hardware import upload
 from detectors.heads import base
 from detectors.heads.anchor_matching import PER_CELL, Anchors, match_anchors
-from detectors.heads.base import Head, LossTerm, RawOutput
+from detectors.heads.base import Head, LossTerm, Objects, RawOutput, Rows, Tables
 from detectors.heads.overlap import complete_iou
 from detectors.layers.roles import readout
-from detectors.structures import Batch, Truth
 
 # The gains are YOLOv5's, which are stated for 80 classes and 640 px.
 BOX_GAIN, OBJECT_GAIN, CLASS_GAIN = 0.05, 1.0, 0.5 / 80
@@ -39,7 +38,7 @@ class AnchorHead(Head):
             output.bias = nn.Parameter(torch.tensor(priors * PER_CELL))
             self.outputs.append(output)
 
-    def forward(self, pyramid: Sequence[Tensor], truths: Sequence[Truth] = ()) -> RawOutput:
+    def forward(self, pyramid: Sequence[Tensor], tables: Tables | None = None) -> RawOutput:
         values = base.run_branches(self.outputs, pyramid).float().unflatten(2, (PER_CELL, -1))
         return RawOutput(values[..., :4], values[..., 4:], base.grids_of(pyramid))
 
@@ -47,51 +46,57 @@ class AnchorHead(Head):
         centres, strides = base.cell_centres(raw.grids, raw.logits.device)
         cells = [grid.height * grid.width for grid in raw.grids]
         anchors = upload(self.anchors.reshape(-1, PER_CELL, 2).repeat(cells, axis=0), raw.logits.device)
-        boxes = _boxes(raw.geometry, centres[:, None], strides[:, None], anchors)
+        centres, strides = centres.repeat(1, 2)[:, None], strides[:, None]
+        boxes = centres + _boxes(raw.geometry, anchors / strides) * strides
         chances = raw.logits.sigmoid()
         scores = chances[..., :1] * chances[..., 1:] if self.classes > 1 else chances[..., :1]
         return boxes.flatten(1, 2), scores.flatten(1, 2)
 
-    def loss(self, raw: RawOutput, batch: Batch, tiny_boxes: bool) -> dict[str, LossTerm]:
-        device, (images, cell_count, *_) = raw.logits.device, raw.logits.shape
-        truth, image = batch.flat_truth()
-        matches = match_anchors(truth.boxes, self.anchors, raw.grids, tiny_boxes)
-        slots = upload((image[matches.box] * cell_count + matches.cell) * PER_CELL + matches.anchor, device)
-        cells, level = upload(matches.cell, device), upload(matches.level, device)
-        centres, strides = (values[cells] for values in base.cell_centres(raw.grids, device))
-        anchors = upload(self.anchors[matches.level * PER_CELL + matches.anchor], device)
-        logits = raw.logits.flatten(0, 2)
+    def candidates(self, objects: Objects, tiny_boxes: bool) -> list[Rows]:
+        grids = base.square_grids(objects.side, len(self.outputs))
+        matches = match_anchors(objects.boxes, self.anchors, grids, tiny_boxes)
+        cells, wanted = base.locate(objects, matches.box, matches.cell, grids)
+        strides = np.array([grid.stride for grid in grids], np.float32)[matches.level, None]
+        columns = {
+            "slots": cells * PER_CELL + matches.anchor,
+            "wanted": wanted,
+            "anchors": self.anchors[matches.level * PER_CELL + matches.anchor] / strides,
+            "labels": objects.labels[matches.box],
+            "levels": np.eye(len(grids), dtype=np.float32)[matches.level],
+            "first_of_box": (np.diff(matches.box, prepend=-1) > 0).astype(np.float32),
+        }
+        return [Rows(objects.batch[matches.box], columns)]
 
-        guesses = _boxes(raw.geometry.flatten(0, 2).index_select(0, slots), centres, strides, anchors)
-        overlaps = complete_iou(guesses, upload(truth.boxes[matches.box], device))
+    def loss(self, raw: RawOutput, tables: Tables, tiny_boxes: bool) -> dict[str, LossTerm]:
+        """Padding is on no level, and its box has no area, so it overlaps nothing."""
+        images, slots, levels, logits = len(raw.logits), tables["slots"], tables["levels"], raw.logits.flatten(0, 2)
+        guesses = _boxes(raw.geometry.flatten(0, 2).index_select(0, slots), tables["anchors"])
+        overlaps = complete_iou(guesses, tables["wanted"])
         targets = logits.new_zeros(len(logits)).scatter_reduce_(0, slots, overlaps.detach(), "amax")
         objectness = functional.binary_cross_entropy_with_logits(logits[:, 0], targets, reduction="none")
         weights = [
-            np.full(grid.height * grid.width, balance * (grid.stride / 640) ** 2, np.float32)
+            logits.new_full((grid.height * grid.width,), OBJECT_GAIN * balance * (grid.stride / 640) ** 2)
             for grid, balance in zip(raw.grids, LEVEL_BALANCE, strict=True)
         ]
-        weighted = objectness.view(images, cell_count, PER_CELL).mean(2) * upload(np.concatenate(weights), device)
+        weighted = (objectness.view(images, -1, PER_CELL).mean(2) * torch.cat(weights)).sum()
 
         def mean_by_level(values: Tensor) -> LossTerm:
-            empty = values.new_zeros(len(raw.grids))
-            return LossTerm(empty.index_add(0, level, values), empty.index_add(0, level, torch.ones_like(values)))
+            return LossTerm((values[:, None] * levels).sum(0), levels.sum(0))
 
         # By image, the background's weight would grow with the input's size, and the boxes' would not.
-        share = len(truth) / OBJECTS_PER_IMAGE if tiny_boxes else images
-        losses = {
-            "box": mean_by_level(BOX_GAIN * (1 - overlaps)),
-            "objectness": LossTerm(OBJECT_GAIN * weighted.sum(), weighted.new_full((), share)),
-        }
+        share = tables["first_of_box"].sum() / OBJECTS_PER_IMAGE if tiny_boxes else logits.new_full((), images)
+        losses = {"box": mean_by_level(BOX_GAIN * (1 - overlaps)), "objectness": LossTerm(weighted, share)}
         if self.classes > 1:
-            wanted = upload(np.eye(self.classes, dtype=np.float32)[truth.labels[matches.box]], device)
             guessed = logits.index_select(0, slots)[:, 1:]
-            errors = functional.binary_cross_entropy_with_logits(guessed, wanted, reduction="none")
+            errors = functional.binary_cross_entropy_with_logits(
+                guessed, base.one_hot(tables["labels"], self.classes), reduction="none"
+            )
             losses["class"] = mean_by_level(CLASS_GAIN * errors.sum(1))
         return losses
 
 
-def _boxes(geometry: Tensor, centres: Tensor, strides: Tensor, anchors: Tensor) -> Tensor:
-    """The centre moves by up to one cell, and each side is up to four times the anchor's."""
+def _boxes(geometry: Tensor, anchors: Tensor) -> Tensor:
+    """As seen from the cell: the centre moves by up to one cell, and each side is up to four times the anchor's."""
     doubled = 2 * geometry.sigmoid()
-    centre, half = centres + (doubled[..., :2] - 1) * strides, doubled[..., 2:].square() * anchors / 2
+    centre, half = doubled[..., :2] - 1, doubled[..., 2:].square() * anchors / 2
     return torch.cat([centre - half, centre + half], -1)

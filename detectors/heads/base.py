@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from detectors.layers.convolution import ConvUnit
 from detectors.layers.roles import readout
-from detectors.structures import COARSEST_STRIDE, Batch, Truth
+from detectors.structures import COARSEST_STRIDE, Array
+
+Tables = Mapping[str, Tensor]
+"""One batch's columns of a head's `candidates`, on the device. Each is padded with zeros, which must change nothing."""
 
 
 class Grid(NamedTuple):
@@ -44,18 +48,45 @@ class LossTerm(NamedTuple):
     divisor: Tensor
 
 
+class Objects(NamedTuple):
+    """The objects of many batches of images of `side` px, batch after batch. `image` counts within a batch."""
+
+    side: int
+    boxes: Array
+    labels: Array
+    batch: Array
+    image: Array
+
+
+class Rows(NamedTuple):
+    """A table for many batches: each row's batch, in rising order, and named columns."""
+
+    batch: Array
+    columns: dict[str, Array]
+
+
 class Head(nn.Module, ABC):
+    fixed_shapes = True
+    """No shape in training depends on a value on the device, so a step can be captured."""
+
     @abstractmethod
-    def forward(self, pyramid: Sequence[Tensor], truths: Sequence[Truth] = ()) -> RawOutput:
-        """`truths` are given in training. Only a head that samples against them needs them here."""
+    def candidates(self, objects: Objects, tiny_boxes: bool) -> list[Rows]:
+        """All that the loss needs to know of the objects. It is geometry, so the host works it out in advance.
+
+        With `tiny_boxes`, every box gets a candidate anchor however small it is.
+        """
+
+    @abstractmethod
+    def forward(self, pyramid: Sequence[Tensor], tables: Tables | None = None) -> RawOutput:
+        """`tables` are given in training. Only a head that samples against the objects needs them here."""
 
     @abstractmethod
     def decode(self, raw: RawOutput) -> tuple[Tensor, Tensor]:
         """Float32 boxes (images, n, 4) and class scores (images, n, classes), before suppression."""
 
     @abstractmethod
-    def loss(self, raw: RawOutput, batch: Batch, tiny_boxes: bool) -> dict[str, LossTerm]:
-        """Named losses. With `tiny_boxes`, every box gets a candidate anchor however small it is."""
+    def loss(self, raw: RawOutput, tables: Tables, tiny_boxes: bool) -> dict[str, LossTerm]:
+        """Named losses. Nothing here may read a value from the device, or copy one to it."""
 
 
 def strides(levels: int) -> list[int]:
@@ -70,12 +101,30 @@ def branch(inputs: int, width: int, bias: Tensor) -> nn.Sequential:
 
 
 def grids_of(pyramid: Sequence[Tensor]) -> list[Grid]:
+    return _grids([(level.shape[2], level.shape[3]) for level in pyramid])
+
+
+def square_grids(side: int, levels: int) -> list[Grid]:
+    """Those of an image of `side` px."""
+    return _grids([(side // stride, side // stride) for stride in strides(levels)])
+
+
+def _grids(shapes: Sequence[tuple[int, int]]) -> list[Grid]:
     grids, start = [], 0
-    for level, stride in zip(pyramid, strides(len(pyramid)), strict=True):
-        height, width = level.shape[2:]
+    for (height, width), stride in zip(shapes, strides(len(shapes)), strict=True):
         grids.append(Grid(height, width, stride, start))
         start += height * width
     return grids
+
+
+def locate(objects: Objects, box: Array, cell: Array, grids: Sequence[Grid]) -> tuple[Array, Array]:
+    """For pairs of a box and a cell: the cell's slot in its batch, and the box as seen from that cell.
+
+    That is from its centre and in units of its stride, which changes no overlap.
+    """
+    centres, steps = (values.numpy() for values in cell_centres(grids, torch.device("cpu")))
+    seen = (objects.boxes[box] - np.tile(centres, 2)[cell]) / steps[cell]
+    return objects.image[box] * len(centres) + cell, seen
 
 
 def run_branches(branches: nn.ModuleList, pyramid: Sequence[Tensor]) -> Tensor:
@@ -92,6 +141,11 @@ def cell_centres(grids: Sequence[Grid], device: torch.device) -> tuple[Tensor, T
         centres.append(torch.stack(torch.meshgrid(columns, rows, indexing="xy"), 2).flatten(0, 1) * grid.stride)
         steps.append(torch.full((grid.height * grid.width, 1), float(grid.stride), device=device))
     return torch.cat(centres), torch.cat(steps)
+
+
+def one_hot(labels: Tensor, classes: int) -> Tensor:
+    """(n,) -> (n, classes) in float32. On a CPU, torch's own reads the labels to check them."""
+    return (labels[:, None] == torch.arange(classes, device=labels.device)).float()
 
 
 def prior_logit(objects: float, stride: int) -> float:

@@ -11,13 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from detectors import boxes as box_ops
-from detectors.hardware import upload
 from detectors.heads import base
-from detectors.heads.base import Grid, Head, LossTerm, RawOutput
+from detectors.heads.base import Grid, Head, LossTerm, Objects, RawOutput, Rows, Tables
 from detectors.heads.overlap import iou
 from detectors.heads.task_aligned import sole_winners
 from detectors.layers.convolution import ConvUnit
-from detectors.structures import Array, Batch, Truth
+from detectors.structures import Array
 
 BOX_GAIN, OVERLAP_COST, TOP_K = 5.0, 3.0, 10
 GAIN = 1 / 64
@@ -40,33 +39,34 @@ class DecoupledHead(Head):
             for bias in ([0.0] * 4 + [PRIOR], [PRIOR] * classes)
         )
 
-    def forward(self, pyramid: Sequence[Tensor], truths: Sequence[Truth] = ()) -> RawOutput:
+    def forward(self, pyramid: Sequence[Tensor], tables: Tables | None = None) -> RawOutput:
         levels = [stem(level) for stem, level in zip(self.stems, pyramid, strict=True)]
         values = torch.cat([base.run_branches(each, levels) for each in (self.box_branches, self.class_branches)], 2)
         return RawOutput(values[..., :4].float(), values[..., 4:].float(), base.grids_of(pyramid))
 
     def decode(self, raw: RawOutput) -> tuple[Tensor, Tensor]:
         chances = raw.logits.sigmoid()
-        return _boxes(raw.geometry, *base.cell_centres(raw.grids, chances.device)), chances[..., :1] * chances[..., 1:]
+        centres, strides = base.cell_centres(raw.grids, chances.device)
+        return centres.repeat(1, 2) + _boxes(raw.geometry) * strides, chances[..., :1] * chances[..., 1:]
 
-    def loss(self, raw: RawOutput, batch: Batch, tiny_boxes: bool) -> dict[str, LossTerm]:
-        """Every box has candidates whatever `tiny_boxes` says."""
-        device, (_, cell_count, outputs) = raw.logits.device, raw.logits.shape
-        truth, image = batch.flat_truth()
-        near, inside = _central_cells(truth.boxes, raw.grids)
-        cells, slots = upload(near, device), upload(image[:, None] * cell_count + near, device)
-        centres, strides = (values[cells] for values in base.cell_centres(raw.grids, device))
-        guesses = _boxes(raw.geometry.flatten(0, 1)[slots], centres, strides)
-        wanted = upload(truth.boxes, device)[:, None].expand_as(guesses)
-        overlaps = iou(guesses.flatten(0, 1), wanted.flatten(0, 1)).view_as(slots)
-        logits = raw.logits.flatten(0, 1)
-        picked = logits[slots]
-        classes = upload(np.eye(outputs - 1, dtype=np.float32)[truth.labels], device)[:, None]
+    def candidates(self, objects: Objects, tiny_boxes: bool) -> list[Rows]:
+        """A row is a box, with the cells around its centre. So every box has some, whatever `tiny_boxes` says."""
+        grids = base.square_grids(objects.side, len(self.stems))
+        near, inside = _central_cells(objects.boxes, grids)
+        slots, wanted = base.locate(objects, np.arange(len(near))[:, None], near, grids)
+        return [Rows(objects.batch, {"slots": slots, "wanted": wanted, "inside": inside, "labels": objects.labels})]
+
+    def loss(self, raw: RawOutput, tables: Tables, tiny_boxes: bool) -> dict[str, LossTerm]:
+        slots, logits = tables["slots"], raw.logits.flatten(0, 1)
+        guesses = _boxes(raw.geometry.flatten(0, 1).index_select(0, slots.flatten()))
+        overlaps = iou(guesses, tables["wanted"].flatten(0, 1)).view_as(slots)
+        picked = logits.index_select(0, slots.flatten()).unflatten(0, slots.shape)
+        classes = base.one_hot(tables["labels"], logits.shape[1] - 1)[:, None]
 
         with torch.no_grad():
             chances = (picked[..., :1].sigmoid() * picked[..., 1:].sigmoid()).sqrt()
             class_costs = -torch.where(classes > 0, chances, 1 - chances).clamp(min=1e-8).log().sum(2)
-            won = _simota(class_costs, overlaps, upload(inside, device), slots, len(logits))
+            won = _simota(class_costs, overlaps, tables["inside"], slots, len(logits))
 
         errors = functional.binary_cross_entropy_with_logits(
             picked[..., 1:], classes * overlaps.detach()[..., None], reduction="none"
@@ -93,11 +93,12 @@ def _simota(class_costs: Tensor, overlaps: Tensor, inside: Tensor, slots: Tensor
     """A box takes its k cheapest cells, where k is the sum of its ten best overlaps. The cheaper box gets a cell."""
     costs = (class_costs - OVERLAP_COST * (overlaps + 1e-8).log()).masked_fill(~inside, math.inf)
     counts = (overlaps * inside).topk(TOP_K, 1).values.sum(1, keepdim=True).floor().clamp(min=1)
-    claimed = costs.argsort(dim=1, stable=True).argsort(1) < counts
+    claimed = inside & (costs.argsort(dim=1, stable=True).argsort(1) < counts)
     claims = (claimed / (1 + costs.clamp(min=0))).flatten()
     return claimed & sole_winners(claims, slots.flatten(), slot_count).view_as(claimed)
 
 
-def _boxes(geometry: Tensor, centres: Tensor, strides: Tensor) -> Tensor:
-    centre, half = centres + geometry[..., :2] * strides, geometry[..., 2:].clamp(max=10).exp() * strides / 2
+def _boxes(geometry: Tensor) -> Tensor:
+    """As seen from the cell."""
+    centre, half = geometry[..., :2], geometry[..., 2:].clamp(max=10).exp() / 2
     return torch.cat([centre - half, centre + half], -1)

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from detectors.hardware import upload
 from detectors.heads import base
-from detectors.heads.base import Head, LossTerm, RawOutput
+from detectors.heads.base import Head, LossTerm, Objects, RawOutput, Rows, Tables
 from detectors.heads.overlap import complete_iou, iou
-from detectors.heads.task_aligned import assign, candidate_pairs
-from detectors.structures import Batch, Truth
+from detectors.heads.task_aligned import assign, candidate_pairs, ranking_tables
 
 BINS = 16
 BOX_GAIN, CLASS_GAIN, DISTRIBUTION_GAIN = 7.5, 0.5, 1.5
@@ -24,6 +22,7 @@ class DistributionHead(Head):
 
     def __init__(self, channels: Sequence[int], classes: int) -> None:
         super().__init__()
+        self.classes = classes
         box_width, class_width = max(channels[0] // 4, 4 * BINS), max(channels[0], min(classes, 100))
         # Boxes start about three cells wide. From a flat distribution they would start at fifteen, and
         # overlap a small object too little to give it a target score.
@@ -34,7 +33,7 @@ class DistributionHead(Head):
             for inputs, stride in zip(channels, base.strides(len(channels)), strict=True)
         )
 
-    def forward(self, pyramid: Sequence[Tensor], truths: Sequence[Truth] = ()) -> RawOutput:
+    def forward(self, pyramid: Sequence[Tensor], tables: Tables | None = None) -> RawOutput:
         geometry, logits = (
             base.run_branches(branches, pyramid) for branches in (self.box_branches, self.class_branches)
         )
@@ -42,28 +41,29 @@ class DistributionHead(Head):
 
     def decode(self, raw: RawOutput) -> tuple[Tensor, Tensor]:
         centres, strides = base.cell_centres(raw.grids, raw.logits.device)
-        return _boxes(raw.geometry, centres, strides), raw.logits.float().sigmoid()
+        return centres.repeat(1, 2) + _boxes(raw.geometry) * strides, raw.logits.float().sigmoid()
 
-    def loss(self, raw: RawOutput, batch: Batch, tiny_boxes: bool) -> dict[str, LossTerm]:
-        device, (_, cell_count, classes) = raw.logits.device, raw.logits.shape
-        truth, image = batch.flat_truth()
-        pairs = candidate_pairs(truth.boxes, raw.grids, tiny_boxes)
-        cells, slots = upload(pairs.cell, device), upload(image[pairs.box] * cell_count + pairs.cell, device)
-        wanted = upload(truth.boxes[pairs.box], device)
-        centres, strides = (values[cells] for values in base.cell_centres(raw.grids, device))
+    def candidates(self, objects: Objects, tiny_boxes: bool) -> list[Rows]:
+        grids = base.square_grids(objects.side, len(self.box_branches))
+        pairs = candidate_pairs(objects.boxes, grids, tiny_boxes)
+        slots, wanted = base.locate(objects, pairs.box, pairs.cell, grids)
+        batch = objects.batch[pairs.box]
+        groups, picks = ranking_tables(pairs, batch)
+        entries = slots * self.classes + objects.labels[pairs.box]
+        return [Rows(batch, {"slots": slots, "entries": entries, "wanted": wanted, "groups": groups}), picks]
+
+    def loss(self, raw: RawOutput, tables: Tables, tiny_boxes: bool) -> dict[str, LossTerm]:
+        slots, entries, wanted = tables["slots"], tables["entries"], tables["wanted"]
         geometry, logits = raw.geometry.flatten(0, 1), raw.logits.float().flatten()
-        entries = slots * classes + upload(truth.labels[pairs.box], device)
 
         with torch.no_grad():
-            guesses = _boxes(geometry.index_select(0, slots), centres, strides)
+            guesses = _boxes(geometry.index_select(0, slots))
             # CIoU is below zero for many a cell beside a tiny box, which would then never be picked.
             overlaps = iou(guesses, wanted) if tiny_boxes else complete_iou(guesses, wanted).clamp(min=0)
-            chosen, targets = assign(pairs, slots, logits[entries].sigmoid(), overlaps, len(geometry))
+            chosen, targets = assign(tables, logits[entries].sigmoid(), overlaps, len(geometry))
 
-        wanted, centres, strides = wanted[chosen], centres[chosen], strides[chosen]
-        picked = geometry.index_select(0, slots[chosen]).float()
-        box = 1 - complete_iou(_boxes(picked, centres, strides), wanted)
-        distances = torch.cat([centres - wanted[:, :2], wanted[:, 2:] - centres], 1) / strides
+        wanted, picked = wanted[chosen], geometry.index_select(0, slots[chosen]).float()
+        box = 1 - complete_iou(_boxes(picked), wanted)
         # Binary cross-entropy is softplus(logit) - target x logit, and few targets are not zero.
         classification = functional.softplus(logits).sum() - (targets * logits.index_select(0, entries[chosen])).sum()
         count = targets.sum()
@@ -71,16 +71,20 @@ class DistributionHead(Head):
             "box": LossTerm(BOX_GAIN * (targets * box).sum(), count),
             "class": LossTerm(CLASS_GAIN * classification, count),
             "distribution": LossTerm(
-                DISTRIBUTION_GAIN * (targets * _distribution_loss(picked, distances)).sum(), count
+                DISTRIBUTION_GAIN * (targets * _distribution_loss(picked, _mirrored(wanted))).sum(), count
             ),
         }
 
 
-def _boxes(geometry: Tensor, centres: Tensor, strides: Tensor) -> Tensor:
-    """(..., 4 x BINS) -> (..., 4): each side lies at its distribution's mean distance from the centre."""
+def _boxes(geometry: Tensor) -> Tensor:
+    """(..., 4 x BINS) -> (..., 4), as seen from the cell: each side lies at its distribution's mean distance."""
     chances = geometry.float().unflatten(-1, (4, BINS)).softmax(-1)
-    distances = (chances * torch.arange(BINS, device=geometry.device)).sum(-1) * strides
-    return torch.cat([centres - distances[..., :2], centres + distances[..., 2:]], -1)
+    return _mirrored((chances * torch.arange(BINS, device=geometry.device)).sum(-1))
+
+
+def _mirrored(values: Tensor) -> Tensor:
+    """Turns the distances to the left, top, right and bottom into a box around the origin, and back."""
+    return torch.cat([-values[..., :2], values[..., 2:]], -1)
 
 
 def _distribution_loss(geometry: Tensor, distances: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Task-aligned assignment (TOOD, arXiv 2108.07755) with YOLOv8's constants, over real box-cell pairs only.
 
-Which cells may answer for a box is geometry, so the host lists those pairs. The device then ranks
-them, with every shape known in advance.
+Which cells may answer for a box is geometry, so the host lists those pairs. The device then ranks them.
 """
 
 from __future__ import annotations
@@ -14,9 +13,8 @@ import torch
 from torch import Tensor
 
 from detectors import boxes as box_ops
-from detectors.hardware import upload
-from detectors.heads.base import Grid
-from detectors.structures import Array
+from detectors.heads.base import Grid, Rows, Tables
+from detectors.structures import Array, enumerate_groups
 
 TOP_K = 10
 SCORE_POWER, OVERLAP_POWER = 0.5, 6.0
@@ -44,37 +42,44 @@ def candidate_pairs(boxes: Array, grids: Sequence[Grid], tiny_boxes: bool) -> Pa
     spans = np.maximum(stop - first, 0)
     counts = spans.prod(axis=2)
 
-    group, place = _enumerate_groups(counts.ravel())
+    group, place = enumerate_groups(counts.ravel())
     box, level = np.divmod(group, len(grids))
     row, column = np.divmod(place, spans[box, level, 0])
     cell = starts[level] + (first[box, level, 1] + row) * widths[level] + first[box, level, 0] + column
-    return Pairs(box, cell, _enumerate_groups(counts.sum(axis=1))[1])
+    return Pairs(box, cell, enumerate_groups(counts.sum(axis=1))[1])
 
 
-def _enumerate_groups(sizes: Array) -> tuple[Array, Array]:
-    """Sizes [2, 0, 3] -> groups [0, 0, 2, 2, 2] and places [0, 1, 0, 1, 2]."""
-    group = np.repeat(np.arange(len(sizes)), sizes)
-    return group, np.arange(len(group)) - (np.cumsum(sizes) - sizes)[group]
+def ranking_tables(pairs: Pairs, batch: Array) -> tuple[Array, Rows]:
+    """What `assign` needs: each pair's group, and the table of the places that it picks. `batch` is each pair's.
+
+    A group stands for a box. Groups fall from the first box of a batch to the last and stay above 0, so that a
+    falling sort keeps each box's pairs in their places, and leaves the padding last.
+    """
+    counts = np.bincount(batch)
+    _, place = enumerate_groups(counts)
+    best = np.flatnonzero(pairs.rank < TOP_K)
+    picks = Rows(batch[best], {"picks": place[best], "real_picks": np.ones(len(best), np.float32)})
+    return counts[batch] - place + pairs.rank, picks
 
 
 @torch.no_grad()
-def assign(pairs: Pairs, slots: Tensor, scores: Tensor, overlaps: Tensor, slot_count: int) -> tuple[Tensor, Tensor]:
+def assign(tables: Tables, scores: Tensor, overlaps: Tensor, slot_count: int) -> tuple[Tensor, Tensor]:
     """Picks each box's best candidates, and returns their pair numbers and target scores.
 
-    `slots` numbers each pair's cell across the batch; `scores` and `overlaps` are its prediction's. A cell
-    that two boxes pick goes to the one it overlaps more. The loser stays in the result with a target of 0.
+    `scores` and `overlaps` are those of each pair's prediction. A cell that two boxes pick goes to the one it
+    overlaps more. The loser stays in the result with a target of 0, as padding does.
     """
-    box = upload(pairs.box, slots.device)
+    groups, real = tables["groups"], tables["real_picks"]
     alignment = scores.pow(SCORE_POWER) * overlaps.pow(OVERLAP_POWER)
-    order = alignment.argsort(descending=True, stable=True)
-    order = order[box[order].argsort(stable=True)]
-    chosen = order[upload(np.flatnonzero(pairs.rank < TOP_K), slots.device)]
-    box, slots, alignment, overlaps = box[chosen], slots[chosen], alignment[chosen], overlaps[chosen]
+    # The bits of floats that are not negative sort as their values do, so one sort ranks every box's pairs.
+    keys = torch.add(alignment.view(torch.int32), groups, alpha=2**32)
+    chosen = keys.argsort(descending=True, stable=True)[tables["picks"]]
+    box, overlaps = groups[chosen], overlaps[chosen] * real
 
-    won = sole_winners(overlaps, slots, slot_count)
-    alignment, box_count = alignment * won, int(pairs.box.max(initial=0)) + 1
-    best_alignment = _group_max(alignment, box, box_count).clamp(min=torch.finfo(torch.float32).tiny)
-    return chosen, alignment / best_alignment * _group_max(overlaps * won, box, box_count)
+    won = sole_winners(overlaps, tables["slots"][chosen], slot_count) * real
+    alignment, group_count = alignment[chosen] * won, len(groups) + 1
+    best_alignment = _group_max(alignment, box, group_count).clamp(min=torch.finfo(torch.float32).tiny)
+    return chosen, alignment / best_alignment * _group_max(overlaps * won, box, group_count)
 
 
 def sole_winners(claims: Tensor, slots: Tensor, slot_count: int) -> Tensor:

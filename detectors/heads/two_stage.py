@@ -13,11 +13,9 @@ from torchvision.models.detection import faster_rcnn, roi_heads, rpn
 from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import MultiScaleRoIAlign
 
-from detectors.hardware import upload
 from detectors.heads import base
-from detectors.heads.base import Head, LossTerm, RawOutput
+from detectors.heads.base import Head, LossTerm, Objects, RawOutput, Rows, Tables
 from detectors.layers.roles import readout
-from detectors.structures import Batch, Truth
 
 ANCHOR_SIDES = (8, 16, 32, 64, 128)
 """A quarter of the usual ones, for small objects."""
@@ -39,6 +37,8 @@ class TwoStageHead(Head):
     The second stage trains on samples drawn against the truth, so `forward` computes the losses.
     """
 
+    fixed_shapes = False
+
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
         anchors = rpn.AnchorGenerator([(side,) for side in ANCHOR_SIDES], [ASPECTS] * len(ANCHOR_SIDES))
@@ -59,20 +59,17 @@ class TwoStageHead(Head):
             detections_per_img=PROPOSALS["testing"],
         )
 
-    def forward(self, pyramid: Sequence[Tensor], truths: Sequence[Truth] = ()) -> RawOutput:
+    def forward(self, pyramid: Sequence[Tensor], tables: Tables | None = None) -> RawOutput:
         grids, finest = base.grids_of(pyramid), pyramid[0]
         sizes = [(grids[0].height * grids[0].stride, grids[0].width * grids[0].stride)] * len(finest)
         images = ImageList(finest.new_empty(len(finest), 0, *sizes[0]), sizes)
         levels = [*pyramid, functional.max_pool2d(pyramid[-1], 1, 2)]
         features = {str(number): level.float() for number, level in enumerate(levels)}
-        targets = [
-            {"boxes": upload(truth.boxes, finest.device), "labels": upload(truth.labels + 1, finest.device)}
-            for truth in truths
-        ]
-        proposals, losses = self.proposer(images, features, targets or None)
+        targets = [_objects_of(image, tables) for image in range(len(finest))] if tables else None
+        proposals, losses = self.proposer(images, features, targets)
         if self.training:
             losses |= self.regions(features, proposals, sizes, targets)[1]
-            return _Scored(finest.new_empty(0), finest.new_empty(0), grids, losses)
+            return _Scored(finest.new_empty(len(finest), 0), finest.new_empty(len(finest), 0), grids, losses)
         regions = self.regions
         logits, shifts = regions.box_predictor(regions.box_head(regions.box_roi_pool(features, proposals, sizes)))
         likeliest = logits[:, 1:].argmax(1) + 1
@@ -85,15 +82,23 @@ class TwoStageHead(Head):
     def decode(self, raw: RawOutput) -> tuple[Tensor, Tensor]:
         return raw.geometry, raw.logits.softmax(2)[..., 1:]
 
-    def loss(self, raw: RawOutput, batch: Batch, tiny_boxes: bool) -> dict[str, LossTerm]:
-        """Every box has its best anchor whatever `tiny_boxes` says."""
+    def candidates(self, objects: Objects, tiny_boxes: bool) -> list[Rows]:
+        """Every box has its best anchor whatever `tiny_boxes` says. Label 0 is the background."""
+        return [Rows(objects.batch, {"boxes": objects.boxes, "labels": objects.labels + 1, "images": objects.image})]
+
+    def loss(self, raw: RawOutput, tables: Tables, tiny_boxes: bool) -> dict[str, LossTerm]:
         assert isinstance(raw, _Scored)
         names = {"objectness": "objectness", "rpn_box_reg": "proposal", "classifier": "class", "box_reg": "box"}
-        images = len(batch.truths)
+        images = len(raw.logits)
         return {
             names[name.removeprefix("loss_")]: LossTerm(GAIN * images * mean, mean.new_full((), images))
             for name, mean in raw.losses.items()
         }
+
+
+def _objects_of(image: int, tables: Tables) -> dict[str, Tensor]:
+    own = (tables["images"] == image) & (tables["labels"] > 0)
+    return {"boxes": tables["boxes"][own], "labels": tables["labels"][own]}
 
 
 # torchvision decodes boxes in the type of these outputs.

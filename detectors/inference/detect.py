@@ -1,21 +1,32 @@
-"""Runs a network on a batch and suppresses duplicates. Nothing here caps a count or watches the clock."""
+"""Runs a network on a batch and suppresses duplicates, on its device. Nothing here caps a count or watches a clock."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torchvision.ops import nms
 
-from detectors import boxes as box_ops
-from detectors.hardware import Hardware
+from detectors.hardware import Hardware, upload
 from detectors.model import Detector
 from detectors.structures import Array, Detections, Window
 
 SCORING_CONFIDENCE = 0.001
 """Detections down to this score count towards average precision."""
+BOXES_A_CALL = {"cpu": 128, "cuda": 8192}
+"""Small groups of boxes are suppressed together up to about this many. A call's work grows with their square."""
+
+
+class Guesses(NamedTuple):
+    """Every anchor's box (images, n, 4), and the score and the number of its likeliest class (images, n)."""
+
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
 
 
 def detect(
@@ -26,29 +37,38 @@ def detect(
 
 
 @torch.inference_mode()
-def propose(model: Detector, hardware: Hardware, pixels: Tensor) -> list[Array]:
-    """Every guess, on the host: boxes (images, n, 4), scores (images, n) and classes (images, n)."""
+def propose(model: Detector, hardware: Hardware, pixels: Tensor) -> Guesses:
     with hardware.autocast():
         raw = model(pixels)
     boxes, class_scores = model.head.decode(raw)
-    return [values.cpu().numpy() for values in (boxes, *class_scores.max(2))]
+    return Guesses(boxes, *class_scores.max(2))
 
 
-def select(columns: Sequence[Array], extents: Sequence[Window], confidence: float, nms_iou: float) -> list[Detections]:
-    results = []
-    for *everything, extent in zip(*columns, extents, strict=True):
-        found = Detections(*everything)
-        found = found[found.scores >= confidence]
-        found = Detections(box_ops.clip(found.boxes, extent), found.scores, found.labels)
-        results.append(suppress(found[box_ops.has_area(found.boxes)], nms_iou))
-    return results
+def select(guesses: Guesses, extents: Sequence[Window], confidence: float, nms_iou: float) -> list[Detections]:
+    """Greedy non-maximum suppression within each image and class. Only the boxes that it keeps reach the host."""
+    image, anchor = (guesses.scores >= confidence).nonzero(as_tuple=True)
+    boxes, scores, labels = (column[image, anchor] for column in guesses)
+    frames = upload(np.array(extents, np.float32), boxes.device)[image]
+    boxes = boxes.clamp(frames[:, :2].repeat(1, 2), frames[:, 2:].repeat(1, 2))
+    [rows] = (boxes[:, 2:] > boxes[:, :2]).all(1).nonzero(as_tuple=True)
+    spacing = 2 * int(np.max(extents))
+    kept = rows[_survivors(boxes[rows], scores[rows], (labels * len(extents) + image)[rows], spacing, nms_iou)]
+    owners, *columns = (column[kept].cpu().numpy() for column in (image, boxes, scores, labels))
+    found = Detections(*columns)
+    found = found[np.lexsort((-found.scores, owners))]
+    ends = np.bincount(owners, minlength=len(extents)).cumsum().tolist()
+    return [found[start:end] for start, end in pairwise([0, *ends])]
 
 
-def suppress(found: Detections, iou: float) -> Detections:
-    """Greedy non-maximum suppression within each class. The result is ordered best first."""
-    keep = np.zeros(len(found), bool)
-    for label in np.unique(found.labels):
-        members = np.flatnonzero(found.labels == label)
-        kept = nms(torch.from_numpy(found.boxes[members]), torch.from_numpy(found.scores[members]), iou)
-        keep[members[kept.numpy()]] = True
-    return found[keep][np.argsort(-found.scores[keep], kind="stable")]
+def _survivors(boxes: Tensor, scores: Tensor, groups: Tensor, spacing: int, iou: float) -> Tensor:
+    """Marks the boxes that no better box of their group suppresses. No coordinate reaches `spacing`."""
+    groups, order = groups.sort(stable=True)
+    _, numbers, counts = groups.unique_consecutive(return_inverse=True, return_counts=True)
+    # Each group moves to a place of its own. In float32 that would round the boxes.
+    boxes, scores = boxes[order].double() + (numbers * spacing)[:, None], scores[order].double()
+    starts = (counts.cumsum(0) - counts).cpu().numpy()
+    _, firsts = np.unique(starts // BOXES_A_CALL[boxes.device.type], return_index=True)
+    kept = torch.zeros_like(order, dtype=torch.bool)
+    for start, end in pairwise([*starts[firsts].tolist(), len(order)]):
+        kept[order[start:end][nms(boxes[start:end], scores[start:end], iou)]] = True
+    return kept

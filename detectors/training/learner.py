@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.profiler import record_function
 
-from detectors.hardware import Hardware
+from detectors.hardware import Hardware, upload
 from detectors.model import Detector
-from detectors.structures import Batch
-from detectors.training.optimisers import make_optimiser
+from detectors.training.drawing import Step, draw
+from detectors.training.flat import Flat
+from detectors.training.optimisers import Optimiser
 from detectors.training.ranks import Ranks
+from detectors.training.replay import CudaGraphs, Graphs, Losses, Replayer
 from detectors.training.settings import Optimisation, recent_weight
 
-MAX_GRADIENT_NORM = 10.0
 NORM_SPAN, NORM_MOMENTUM = 0.05, 0.03
+STEP, PARTS = "step", ("drawing", "network", "loss", "backward", "optimiser")
+"""The names that a profile shows."""
 
 
 class Learner:
-    """A model, its moving average and its optimiser. Nothing in `step` waits for the device."""
+    """A model, its moving average and its optimiser.
+
+    Every number that changes between steps is a tensor on the device, and nothing in a step waits for that device.
+    So a GPU replays the step as one graph. `graphs` is another way to capture it.
+    """
 
     def __init__(
         self,
@@ -30,85 +42,129 @@ class Learner:
         ranks: Ranks,
         sync_norm: bool = False,
         compiled: bool = False,
+        graphs: Graphs | None = None,
     ) -> None:
         self.model = hardware.place(model).train()
         self.settings, self.hardware, self.ranks = settings, hardware, ranks
         self.average = copy.deepcopy(self.model).eval().requires_grad_(False)
         if sync_norm:  # in place, and after the copy, so that the average keeps layers that can be folded
             nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
-        self.parallel = ranks.parallel(self.model)
-        mode = "reduce-overhead" if hardware.kind == "cuda" else None  # CUDA graphs
-        self._compiled = torch.compile(self.parallel, dynamic=False, mode=mode) if compiled else self.parallel
-        self.optimiser = make_optimiser(self.model, settings, hardware.precision)
-        self.scaler = torch.amp.GradScaler(hardware.kind, enabled=hardware.precision == "float16")
-        self._parameters = list(self.model.parameters())
-        self._norms = [
-            module for module in self.model.modules() if isinstance(module, nn.BatchNorm2d | nn.SyncBatchNorm)
+        self._norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm)]
+        for norm in self._norms:
+            # A layer's momentum is a Python number. At 1 it leaves the batch's statistics, and the step averages them.
+            norm.momentum = 1.0
+            if not sync_norm:  # nothing reads it, and counting is one more kernel for each layer
+                norm.num_batches_tracked = None
+        self.optimiser = Optimiser(self.model, settings, hardware.precision, ranks)
+        weights = self.optimiser.weights
+        statistics = Flat({name: buffer for name, buffer in model.named_buffers() if ".running_" in name})
+        self._parameters, self._statistics = list(weights.tensors.values()), statistics.values
+        self._gradients = list(weights.views(self.optimiser.gradient, list(weights.tensors)).values())
+        averaged = self.average.state_dict(keep_vars=True)
+        self._live = [weights.values, statistics.values]
+        self._averaged = [
+            Flat({name: averaged[name] for name in flat.tensors}).values for flat in (weights, statistics)
         ]
-        self._live, self._averaged = _float_state(self.model), _float_state(self.average)
+        for values in (*self._live, *self._averaged):
+            ranks.copy_from(0, values)
+        self.scaler = torch.amp.GradScaler(hardware.kind, enabled=hardware.precision == "float16")
+        self.scaler.scale(self.optimiser.rate)  # it makes its tensors on first use
+        scaling = [tensor for tensor in vars(self.scaler).values() if isinstance(tensor, Tensor)]
+
+        fused: Any = partial(torch.compile, dynamic=False, disable=not compiled)
+        self._draw, self._network, self._loss = map(fused, (draw, model, model.head.loss))
+        graphs = graphs or (CudaGraphs() if hardware.kind == "cuda" else None)
+        state = [*self._live, *self._averaged, *self.optimiser.buffers(), *scaling]
+        self.replayer = Replayer(self._learn, state, graphs, ranks) if graphs and model.head.fixed_shapes else None
 
     def freeze_statistics(self, frozen: bool) -> None:
         """Frozen batch norm uses its running statistics, as prediction does, and leaves them alone."""
         for norm in self._norms:
             norm.train(not frozen)
 
-    def step(self, batch: Batch, start: float, end: float) -> dict[str, Tensor]:
-        """Learns from this rank's share of the batch that runs from epoch `start` to epoch `end`."""
-        # At a fixed momentum, the running statistics of a short training would lag far behind its weights.
-        momentum = max(recent_weight(start, end, NORM_SPAN), NORM_MOMENTUM)
-        for norm in self._norms:
-            norm.momentum = momentum if norm.training else NORM_MOMENTUM
-        losses = self.backward(batch)
-        self.scaler.unscale_(self.optimiser)
-        nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM)
-        for group in self.optimiser.param_groups:
-            group["lr"] = self.settings.lr_for(start, end)
-        self.scaler.step(self.optimiser)
-        self.scaler.update()
-        self.optimiser.zero_grad()
-        torch._foreach_lerp_(self._averaged, self._live, recent_weight(start, end, self.settings.ema))
+    def schedule(self, epochs: Sequence[float]) -> Tensor:
+        """For the steps between these fractional epochs: the rate, and their weight in the average and the statistics.
+
+        At a fixed momentum, the running statistics of a short training would lag far behind its weights.
+        """
+        rows = [
+            (
+                self.settings.lr_for(start, end),
+                recent_weight(start, end, self.settings.ema),
+                max(recent_weight(start, end, NORM_SPAN), NORM_MOMENTUM),
+            )
+            for start, end in pairwise(epochs)
+        ]
+        return upload(np.array(rows, np.float32), self.model.device)
+
+    def step(self, step: Step, schedule: Tensor) -> Losses:
+        """Learns from this rank's share of a batch, at one row of a `schedule`. The losses last until the next step."""
+        step = step._replace(tensors={**step.tensors, "schedule": schedule})
+        with record_function(STEP):
+            return self.replayer(step, self._norms[0].training) if self.replayer else self._learn(step)
+
+    def _learn(self, step: Step) -> Losses:
+        rate, average_weight, norm_weight = step.tensors["schedule"].unbind()
+        earlier_statistics = self._statistics.clone()
+        losses = self.backward(step)
+        with record_function("optimiser"):
+            self._statistics.copy_(earlier_statistics.lerp_(self._statistics, norm_weight))
+            self.optimiser.rate.copy_(rate)
+            self.scaler.unscale_(self.optimiser)
+            try:
+                self.scaler.step(self.optimiser)
+            finally:  # after a failed capture, the scaler would otherwise refuse the next step
+                self.scaler.update()
+            for averaged, live in zip(self._averaged, self._live, strict=True):
+                averaged.lerp_(live, average_weight)
         return losses
 
-    def backward(self, batch: Batch) -> dict[str, Tensor]:
-        """Computes the whole batch's gradient, and returns this rank's share of each loss."""
-        # A compiled network holds the momentum as a constant, so it is used only once that has settled.
-        network = self._compiled if self._norms[0].momentum == NORM_MOMENTUM else self.parallel
-        with self.hardware.autocast():
-            raw = network(self.hardware.network_input(batch.images, self.model.device), batch.truths)
-        terms = self.model.head.loss(raw, batch, self.settings.tiny_boxes)
-        counts = [term.divisor.flatten() for term in terms.values()]
-        totals = self.ranks.sum(torch.cat(counts)).clamp(min=1).split([len(count) for count in counts])
-        losses = {name: (term.total / count).sum() for (name, term), count in zip(terms.items(), totals, strict=True)}
-        # The papers' rates are for a loss summed over the batch. DDP divides by the number of ranks.
-        objective = torch.stack(list(losses.values())).sum() * (self.settings.batch * self.ranks.size)
-        torch.autograd.backward(self.scaler.scale(objective))
+    def backward(self, step: Step) -> Losses:
+        """Puts the whole batch's gradient in the optimiser, and returns this rank's share of each loss."""
+        with record_function("drawing"):
+            images = self._draw(step, self.hardware)
+        with record_function("network"), self.hardware.autocast():
+            raw = self._network(images, step.tensors)
+        with record_function("loss"):
+            terms = self._loss(raw, step.tensors, self.settings.tiny_boxes)
+            counts = [term.divisor.flatten() for term in terms.values()]
+            totals = self.ranks.sum(torch.cat(counts)).clamp(min=1).split([len(count) for count in counts])
+            losses = {
+                name: (term.total / total).sum() for (name, term), total in zip(terms.items(), totals, strict=True)
+            }
+            # The papers' rates are for a loss summed over the batch.
+            objective = self.scaler.scale(torch.stack(list(losses.values())).sum() * step.batch)
+        with record_function("backward"):
+            torch._foreach_copy_(self._gradients, torch.autograd.grad(objective, self._parameters))
+            self.ranks.sum(self.optimiser.gradient)
         return {name: loss.detach() for name, loss in losses.items()}
 
+    def share_statistics(self) -> None:
+        """Each rank keeps those of its own images, which doesn't affect training. This gives all of them rank 0's."""
+        for values in (self._statistics, self._averaged[1]):
+            self.ranks.copy_from(0, values)
+
+    @property
+    def capture_failure(self) -> str | None:
+        return self.replayer.failure if self.replayer else None
+
+    def close(self) -> None:
+        """Frees the graphs. NCCL would not shut down while one of them holds its calls."""
+        if self.replayer:
+            self.replayer.release()
+
     def is_finite(self) -> bool:
-        return bool(torch.stack([tensor.isfinite().all() for tensor in self._live]).all())
+        return all(values.isfinite().all() for values in self._live)
 
     def state(self) -> tuple[dict[str, dict[str, Tensor]], dict[str, Any]]:
         """Named groups of tensors, and the loss scaler's numbers."""
-        moments = {
-            f"{name}:{key}": value
-            for name, parameter in self.model.named_parameters()
-            for key, value in self.optimiser.state[parameter].items()
-            if value is not None
-        }
+        moments = self.optimiser.moments()
         groups = {"model": self.model.state_dict(), "average": self.average.state_dict(), "optimiser": moments}
         return groups, self.scaler.state_dict()
 
     def restore(self, groups: dict[str, dict[str, Tensor]], scaler: dict[str, Any]) -> None:
-        self.model.load_state_dict(groups["model"])
-        self.average.load_state_dict(groups["average"])
+        """In place, because a graph holds the tensors' addresses."""
+        for group, tensors in self.state()[0].items():
+            for name, tensor in tensors.items():
+                tensor.copy_(groups[group][name])
         self.scaler.load_state_dict(scaler)
-        for entry, value in groups.get("optimiser", {}).items():
-            name, key = entry.split(":")
-            parameter = self.model.get_parameter(name)
-            # A fused optimiser walks raw memory, so a moment must have its parameter's layout.
-            restored = torch.empty_like(parameter).copy_(value) if value.ndim else value.to(parameter.device)
-            self.optimiser.state[parameter][key] = restored
-
-
-def _float_state(model: nn.Module) -> list[Tensor]:
-    return [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]

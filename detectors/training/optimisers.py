@@ -1,95 +1,85 @@
-"""SGD, AdamW and Muon."""
+"""SGD, AdamW or Muon, over a model's weights in one flat buffer."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from typing import Any
+import warnings
 
 import torch
 from torch import Tensor, nn
 
-from detectors.layers.roles import hidden_layers
+from detectors.training.flat import Flat
+from detectors.training.muon import Muon, kernels_for_muon
+from detectors.training.ranks import Ranks
 from detectors.training.settings import Optimisation
 
 SECOND_MOMENT = 0.99
-MUON_MOMENTUM = 0.95
-MUON_UPDATE_RMS = 0.2
-"""About that of AdamW's updates, so that one learning rate serves both (Liu et al. 2025, arXiv 2502.16982)."""
-MUON_MIN_CHANNELS = 8
-NEWTON_SCHULZ = ((3.9487, -2.9089, 0.5518), (3.3184, -2.4885, 0.5100), (2.3007, -1.6689, 0.4188))
-"""The third to fifth polynomials of the Polar Express (Amsel et al. 2025, arXiv 2505.16932)."""
-NEWTON_SCHULZ_REACH = 1.85
-"""They take singular values up to 1.96. The margin is for rounding."""
+MAX_GRADIENT_NORM = 10.0
+
+# The first steps are meant to run eagerly.
+warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
 
 
-def make_optimiser(model: nn.Module, settings: Optimisation, precision: str) -> torch.optim.Optimizer:
-    """Each is fused, so that with loss scaling the device itself skips a step that overflowed."""
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    if settings.optimiser == "sgd":
-        return torch.optim.SGD(groups, settings.lr, settings.momentum, nesterov=True, fused=True)
-    options: dict[str, Any] = {"lr": settings.lr, "betas": (settings.momentum, SECOND_MOMENT), "fused": True}
-    if settings.optimiser == "adamw":
-        return torch.optim.AdamW(groups, **options)
-    # At Muon's rate, AdamW would wreck a wide hidden layer. The narrow ones are stems or depthwise.
-    kernels = [layer.weight for layer in hidden_layers(model) if min(layer.weight.shape[:2]) >= MUON_MIN_CHANNELS]
-    return Muon(groups, kernels, torch.bfloat16 if precision == "bfloat16" else torch.float32, **options)
+class Optimiser(torch.optim.Optimizer):
+    """Clips `gradient` and steps at `rate`. All its state is made at the start, and is only ever changed in place.
 
-
-class Muon(torch.optim.AdamW):
-    """Steps `kernels` along their orthogonalised momentum (Jordan et al. 2024), and the rest by AdamW.
-
-    torch's own Muon refuses convolution kernels, and works one matrix at a time, always in bfloat16.
+    With `optimiser: muon`, AdamW steps the weights that Muon doesn't take.
     """
 
-    def __init__(self, groups: list[Any], kernels: list[Tensor], dtype: torch.dtype, **options: Any) -> None:
-        super().__init__(groups, **options)
-        self._dtype = dtype
-        self._by_shape: defaultdict[torch.Size, list[Tensor]] = defaultdict(list)
-        for kernel in kernels:
-            self._by_shape[kernel.shape].append(kernel)
-            self.state[kernel]["momentum"] = torch.zeros_like(kernel)
+    _step_supports_amp_scaling = True  # so the loss scaler sets `found_inf`, and doesn't wait to read it
+
+    def __init__(self, model: nn.Module, settings: Optimisation, precision: str, ranks: Ranks) -> None:
+        parameters, self._decay = dict(model.named_parameters()), settings.weight_decay
+        kernels = kernels_for_muon(model) if settings.optimiser == "muon" else []
+        decayed = [name for name, weight in parameters.items() if weight.ndim > 1 and name not in kernels]
+        free = [name for name, weight in parameters.items() if weight.ndim <= 1]
+        self.weights = Flat({name: parameters[name] for name in (*kernels, *decayed, *free)})
+        super().__init__([self.weights.values], {})
+        self.gradient = self.weights.values.grad = torch.zeros_like(self.weights.values)
+        self.rate = self.gradient.new_zeros(())
+
+        parts = [self.weights.values[self.weights.span(names)] for names in (decayed, free)]
+        groups = [
+            {"params": [part], "weight_decay": decay} for part, decay in zip(parts, (self._decay, 0), strict=True)
+        ]
+        self._rest: torch.optim.Optimizer
+        if sgd := settings.optimiser == "sgd":
+            self._rest = torch.optim.SGD(groups, self.rate, settings.momentum, nesterov=True, fused=True)
+        else:
+            betas = settings.momentum, SECOND_MOMENT
+            self._rest = torch.optim.AdamW(groups, self.rate, betas, fused=True, capturable=self.rate.is_cuda)
+        self._moments: list[tuple[list[str], dict[str, Tensor]]] = []
+        for part, names in zip(parts, (decayed, free), strict=True):
+            part.grad = self.gradient[self.weights.span(names)]
+            state = {key: torch.zeros_like(part) for key in (["momentum_buffer"] if sgd else ["exp_avg", "exp_avg_sq"])}
+            self._rest.state[part] = state if sgd else state | {"step": part.new_zeros(())}
+            self._moments.append((names, self._rest.state[part]))
+        self._muon = None
+        if kernels:
+            self._muon = Muon(
+                self.weights, kernels, torch.bfloat16 if precision == "bfloat16" else torch.float32, ranks
+            )
+            self._moments.append((kernels, {"momentum": self._muon.momentum}))
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        rate, decay = self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"]
-        overflowed = getattr(self, "found_inf", None)  # set by the loss scaler
-        for kernels in self._by_shape.values():
-            gradients: list[Any] = [kernel.grad for kernel in kernels]
-            if overflowed is not None:  # the momentum alone carries that step
-                gradients = [gradient.masked_fill(overflowed.bool(), 0) for gradient in gradients]
-            momenta = [self.state[kernel]["momentum"] for kernel in kernels]
-            torch._foreach_lerp_(momenta, gradients, 1 - MUON_MOMENTUM)
-            torch._foreach_lerp_(gradients, momenta, MUON_MOMENTUM)
-            # The order of a matrix's columns doesn't matter, and this is the one that they have in memory.
-            stacked = torch.stack([gradient.movedim(1, -1) for gradient in gradients])
-            matrices = orthogonalise(stacked.flatten(2), self._dtype)
-            updates = stacked.copy_(matrices.unflatten(2, stacked.shape[2:])).movedim(-1, 2).unbind()
-            torch._foreach_mul_(kernels, 1 - rate * decay)
-            torch._foreach_add_(kernels, updates, alpha=-rate * MUON_UPDATE_RMS * max(matrices.shape[1:]) ** 0.5)
-            for kernel in kernels:
-                kernel.grad = None  # so that AdamW passes over it
-        super().step()
+        nn.utils.clip_grad_norm_(self.weights.values, MAX_GRADIENT_NORM)
+        if (overflowed := getattr(self, "found_inf", None)) is not None:
+            self._rest.found_inf = overflowed  # type: ignore[attr-defined]  # a fused optimiser then skips the step
+            self.gradient.masked_fill_(overflowed.bool(), 0)  # and Muon's momentum alone carries it
+        self._rest.step()
+        if self._muon:
+            self._muon.step(self.gradient, self.rate, self._decay)
 
+    def buffers(self) -> list[Tensor]:
+        return [buffer for _, state in self._moments for buffer in state.values()]
 
-def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """(n, rows, columns), with every singular value over a fiftieth of the largest brought near 1."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT, dtype).mT
-    x = matrices.to(dtype)
-    gram = x @ x.mT
-    # The Gram matrix bounds the largest singular value more tightly than the matrix's own norm, which saves a step.
-    scale = NEWTON_SCHULZ_REACH / (gram.norm(dim=(1, 2), keepdim=True) + 1e-16).sqrt()
-    gram = gram * scale.square()
-    # Each step multiplies x by a polynomial of its Gram matrix. A kernel is far wider than it is tall, so the
-    # steps are joined on that small matrix, and x is multiplied once.
-    joined: Tensor = scale
-    for step, (linear, cubic, quintic) in enumerate(NEWTON_SCHULZ, 1):
-        factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
-        factor.diagonal(dim1=1, dim2=2).add_(linear)
-        joined = factor * joined if step == 1 else factor @ joined
-        if step < len(NEWTON_SCHULZ):
-            gram = factor @ gram @ factor
-    return joined @ x
+    def moments(self) -> dict[str, Tensor]:
+        """Views of those buffers, named `parameter:kind`."""
+        return {
+            f"{name}:{kind}": view
+            for names, state in self._moments
+            for kind, buffer in state.items()
+            for name, view in (
+                self.weights.views(buffer, names) if buffer.ndim else dict.fromkeys(names, buffer)
+            ).items()
+        }

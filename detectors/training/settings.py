@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat
+
+STANDARD_RATE = 0.01
+
+Auto = BeforeValidator(lambda value: None if value == "auto" else value)
+"""Reads `auto` as None: a value that is chosen once the data and the workers are known."""
 
 
 class Optimisation(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     epochs: int = Field(ge=1, le=100_000)
-    batch: int = Field(ge=1, le=65_536)
     optimiser: Literal["sgd", "adamw", "muon"]
-    lr: float = Field(gt=0)
+    lr: Annotated[PositiveFloat | None, Auto]
     momentum: float = Field(gt=0, lt=1)
     weight_decay: float = Field(ge=0)
     warmup_epochs: float = Field(ge=0)
@@ -30,7 +34,7 @@ class Optimisation(BaseModel):
         warmed = min(end / self.warmup_epochs, 1.0) if self.warmup_epochs else 1.0
         decayed = max(start / self.epochs - self.hold, 0.0) / (1 - self.hold)
         left = 1 - decayed if self.decay == "linear" else (1 + math.cos(math.pi * decayed)) / 2
-        return self.lr * warmed * (self.final_lr_ratio + (1 - self.final_lr_ratio) * left)
+        return (self.lr or STANDARD_RATE) * warmed * (self.final_lr_ratio + (1 - self.final_lr_ratio) * left)
 
 
 def recent_weight(start: float, end: float, span: float) -> float:

@@ -4,41 +4,29 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from detectors.checkpoint import Checkpoint
-from detectors.errors import RunError
+from detectors.errors import DeviceMemoryError, RunError
 from detectors.evaluation.metrics import Metrics, compute_metrics
 from detectors.inference.detect import SCORING_CONFIDENCE, detect
-from detectors.structures import Batch, Detections, HeldOutBatch, Truth
+from detectors.structures import Detections, HeldOutBatch, Truth
+from detectors.training.feed import Feed, Source
 from detectors.training.history import EpochRecord
 from detectors.training.learner import Learner
-
-
-class BatchSource(Protocol):
-    """This rank's share of the data. Every rank has the same number of steps."""
-
-    @property
-    def classes(self) -> Sequence[str]: ...
-
-    def steps(self, epoch: int) -> int: ...
-
-    def follows_crops(self, epoch: int) -> bool: ...
-
-    def training(self, epoch: int) -> Iterable[Batch]: ...
-
-    def held_out(self, split: str) -> Iterable[HeldOutBatch]: ...
+from detectors.training.replay import Losses
 
 
 class Trainer:
     """With `choose_best` the result is the epoch with the best validation mAP50:95, and otherwise the last."""
 
-    def __init__(self, learner: Learner, data: BatchSource, choose_best: bool, seed: int = 0) -> None:
+    def __init__(self, learner: Learner, data: Source, choose_best: bool, seed: int = 0) -> None:
         self.learner, self.data, self.choose_best, self._seed = learner, data, choose_best, seed
+        self.feed = Feed(data, learner.model.head, learner.settings.tiny_boxes, learner.ranks, learner.model.device)
         self.history: list[EpochRecord] = []
         self.progress = 0.0
         """Epochs done, with the fraction of the current one."""
@@ -55,56 +43,70 @@ class Trainer:
             record = EpochRecord(
                 epoch=epoch + 1,
                 losses=losses,
-                lr=self.learner.optimiser.param_groups[0]["lr"],
+                lr=self.learner.settings.lr_for(*self._marks(epoch)[-2:]),
                 metrics=self.evaluate("val"),
                 train_seconds=trained - started,
                 validation_seconds=time.perf_counter() - trained,
                 finished_at=time.time(),
+                capture_failure=self.learner.capture_failure,
             )
             self.history.append(record)
             if self.choose_best and self.chosen() is record:
                 self._best = copy.deepcopy(self.learner.average.state_dict())
             yield record
 
-    def _train(self, epoch: int) -> dict[str, float]:
+    def steps(self, epoch: int) -> Iterator[Losses]:
+        """Takes the epoch's steps, and yields after each."""
         # For the layers that draw: stochastic depth, and a two-stage head's samples.
         torch.manual_seed(hash((self._seed, epoch, self.learner.ranks.rank)))
         # Whole chips are mostly background. Their statistics would upset weights that were learned on crops.
         self.learner.freeze_statistics(self.data.follows_crops(epoch))
+        marks = self._marks(epoch)
+        schedule = self.learner.schedule(marks)
+        batch = "recipe.full_size_batch" if self.data.follows_crops(epoch) else "recipe.batch"
+        with _fitting_in_memory(f"{batch} or data.tile"):
+            for number, step in enumerate(self.feed.steps(epoch)):
+                if self.interruption:
+                    raise self.interruption
+                losses = self.learner.step(step, schedule[number])
+                self.progress = marks[number + 1]
+                yield losses
+
+    def _marks(self, epoch: int) -> list[float]:
+        """The fractional epochs at which its steps start and end."""
         steps = self.data.steps(epoch)
+        return [epoch + step / steps for step in range(steps + 1)]
+
+    def _train(self, epoch: int) -> dict[str, float]:
         sums: dict[str, Tensor] = {}
-        for step, batch in enumerate(self.data.training(epoch)):
-            if self.interruption:
-                raise self.interruption
-            end = epoch + (step + 1) / steps
-            try:
-                losses = self.learner.step(batch, epoch + step / steps, end)
-            except torch.OutOfMemoryError:
-                raise RunError("A batch does not fit in the GPU's memory. Lower recipe.batch or data.tile.") from None
+        for losses in self.steps(epoch):
             sums = {name: loss + sums.get(name, 0) for name, loss in losses.items()}
-            self.progress = end
-        means = self.learner.ranks.sum(torch.stack(list(sums.values()))) / steps
+        means = self.learner.ranks.sum(torch.stack(list(sums.values()))) / self.data.steps(epoch)
         if not all(self.learner.ranks.gather(bool(means.isfinite().all()) and self.learner.is_finite())):
             kept = f"The checkpoint of epoch {epoch} is kept. " if epoch else ""
             raise RunError(
                 f"The loss or the weights became NaN or infinite in epoch {epoch + 1}. {kept}Lower recipe.lr."
             )
-        self.learner.ranks.copy_from_first([*self.learner.model.buffers(), *self.learner.average.buffers()])
+        self.learner.share_statistics()
         return dict(zip(sums, means.tolist(), strict=True))
 
     def evaluate(self, split: str, confidence: float | None = None) -> Metrics:
         """Scores the averaged weights. Each rank detects in its share of the images, and all get the result."""
-        learner = self.learner
-        model = learner.hardware.place(learner.average.folded())
-        own: dict[int, tuple[Truth, Detections]] = {}
-        for batch in self.data.held_out(split):
-            found = detect(
-                model, learner.hardware, batch.images, batch.extents, SCORING_CONFIDENCE, learner.settings.nms_iou
-            )
-            own |= dict(zip(batch.indices, zip(batch.truths, found, strict=True), strict=True))
-        everyone = {index: pair for share in learner.ranks.gather(own) for index, pair in share.items()}
+        shares = self.learner.ranks.gather(self.detect(self.data.held_out(split)))
+        everyone = {index: pair for share in shares for index, pair in share.items()}
         truths, detections = zip(*(everyone[index] for index in sorted(everyone)), strict=True)
         return compute_metrics(truths, detections, self.data.classes, confidence)
+
+    def detect(self, batches: Iterable[HeldOutBatch]) -> dict[int, tuple[Truth, Detections]]:
+        """Each image's objects and the averaged weights' detections, by its place in its split."""
+        hardware, nms_iou = self.learner.hardware, self.learner.settings.nms_iou
+        model = hardware.place(self.learner.average.folded())
+        results: dict[int, tuple[Truth, Detections]] = {}
+        for batch in batches:
+            with _fitting_in_memory("data.tile"):
+                found = detect(model, hardware, batch.images, batch.extents, SCORING_CONFIDENCE, nms_iou)
+            results.update(zip(batch.indices, zip(batch.truths, found, strict=True), strict=True))
+        return results
 
     def chosen(self) -> EpochRecord:
         """The epoch whose weights are the result so far. The later one wins a tie."""
@@ -129,3 +131,11 @@ class Trainer:
         self._best = checkpoint.groups.get("best", {})
         self.history = list(checkpoint.history)
         self.progress = float(len(self.history))
+
+
+@contextmanager
+def _fitting_in_memory(settings: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise DeviceMemoryError(f"A batch does not fit in the GPU's memory. Lower {settings}.") from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,7 +22,7 @@ def demo(
     from ray_jobs.demo import set_up_demo
 
     model, source, defaults = set_up_demo(home, waves, in_process)
-    _train(model, source, [*defaults, *(settings or ())], home, in_process, as_json)
+    _train(model, source, [*defaults, *(settings or ())], home, as_json, in_process=in_process)
 
 
 def models(as_json: AsJson = False) -> None:
@@ -45,13 +45,19 @@ def train(
     settings: Settings = None,
     home: HomeOption = None,
     in_process: InProcess = False,
+    resume: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Go on with this run of the home, which other code started.")
+    ] = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="First say where a step's time goes, with a trace.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Train a model. The same command resumes it, or returns at once if it is done."""
-    _train(model, data, settings or (), home, in_process, as_json)
+    _train(model, data, settings or (), home, as_json, in_process=in_process, resume=resume, profile=profile)
 
 
-def _train(model: str, data: str, settings: Sequence[str], home: str | None, in_process: bool, as_json: bool) -> None:
+def _train(model: str, data: str, settings: Sequence[str], home: str | None, as_json: bool, **options: Any) -> None:
     from ray_jobs.experiment import load_experiment
 
     experiment = load_experiment(model, settings)
@@ -59,7 +65,7 @@ def _train(model: str, data: str, settings: Sequence[str], home: str | None, in_
     from ray_jobs.tracking import where_to_compare
     from ray_jobs.train import train
 
-    outcome = train(experiment, data, home, in_process=in_process)
+    outcome = train(experiment, data, home, **options)
     if as_json:
         print(json.dumps(outcome.model_dump()))
     else:

@@ -50,6 +50,7 @@ def _measure(plan: Plan, run: Run, cores: int) -> Cost:
         getattr(torch, hardware.kind).synchronize()
         lap.append(time.perf_counter())
         guesses = propose(model, hardware, batch)
+        getattr(torch, hardware.kind).synchronize()
         lap.append(time.perf_counter())
         select(guesses, extents, header.confidence, header.nms_iou)
         laps.append([*lap, time.perf_counter()])

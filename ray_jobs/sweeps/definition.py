@@ -14,6 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloa
 
 from data_io import storage
 from detectors.errors import InputError, validating
+from detectors.training.settings import Auto
 from ray_jobs.experiment import (
     FILE_KEYS,
     KEYS,
@@ -84,7 +85,7 @@ class SweepFile(_Strict):
     variants: dict[str, Annotated[Settings | None, Dotted]] = {}
     grid: Annotated[dict[str, Choices], Dotted] = {}
     seeds: list[Annotated[int, Field(ge=0, lt=2**32 - 1)]] = Field([0, 1, 2, 3, 4], min_length=1)
-    per_gpu: int = Field(1, ge=1, le=16)
+    per_gpu: Annotated[Annotated[int, Field(ge=1, le=16)] | None, Auto] = None
     search: Search | None = None
     paper: Paper | None = None
 
@@ -138,6 +139,15 @@ class Sweep:
         kept = {key: value for key, value in own.items() if key in settings or key == "model"}
         return Variant(name or label(kept) or "baseline", kept, experiment)
 
+    def extremes(self) -> list[Variant]:
+        """The variants that take one key of a search to one of its choices, or to an end of its range."""
+        space = self.file.search.space if self.file.search else {}
+        return [
+            self.variant({key: value})
+            for key, values in space.items()
+            for value in (values.ends if isinstance(values, Range) else values)
+        ]
+
     def resolved(self, settings: Mapping[str, Any]) -> Settings:
         """Locations in a sweep's file are relative to that file."""
         result = dict(settings)
@@ -186,9 +196,7 @@ def load_sweep(sweep: str, settings: Sequence[str] = ()) -> Sweep:
     result.fixed = result.resolved({**({"model": file.model} if file.model else {}), **file.settings}) | given
 
     _expand(result)
-    for key, values in space.items():
-        for value in values.ends if isinstance(values, Range) else values:
-            result.variant({key: value})
+    result.extremes()
     for key in sorted({*varied, *result.fixed} - result._effective):
         raise InputError(f"{key} has no effect on any variant of {result.name}.")
     if chosen is not None:

@@ -15,10 +15,11 @@ from pydantic import BaseModel
 from data_io.digests import digest
 from detectors.errors import RunError
 from ray_jobs.background import polling
+from ray_jobs.monitor import CaptureNotice
 from ray_jobs.planner import Planned, Planner, open_planner
 from ray_jobs.reports.cost import measure_costs
 from ray_jobs.reports.files import write_report
-from ray_jobs.runs import Folder, Progress, Result
+from ray_jobs.runs import Folder, History, Progress, Result
 from ray_jobs.sweeps.definition import Search, Sweep, Variant
 from ray_jobs.sweeps.records import Contents, Trial, VariantRecord, read_probes
 from ray_jobs.sweeps.view import SweepView
@@ -145,12 +146,14 @@ def _following(grid: Grid, pending: Sequence[Planned], tracker: BackgroundTracke
     """While it is open: a bar, a line for each trial that ends, and updates to MLflow."""
     names = {each.run.name: f"{variant.name} seed {each.plan.seed}" for variant, own in grid for each in own}
     bar, waiting, started = progress_bar(), list(pending), set[str]()
-    task = bar.add_task("Trials", total=len(pending))
+    task, notice = bar.add_task("Trials", total=len(pending)), CaptureNotice()
 
     def look() -> None:
         shares = 0.0
         for planned in list(waiting):
             if result := planned.run.read(Result):
+                if history := planned.run.read(History):
+                    notice.see(history.epochs[-1])
                 waiting.remove(planned)
                 started.add(planned.run.name)
                 figures = f"mAP50 {result.metrics.map50:.3f}  mAP50:95 {result.metrics.map50_95:.3f}"

@@ -8,21 +8,27 @@ import os
 import tempfile
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ray_jobs.cluster import announce_wait, set_up_worker  # isort: split
 
+import ray
 from pyarrow.fs import FSSpecHandler, PyFileSystem
 from ray import tune
 
 from data_io import storage
-from detectors.errors import InputError, RunError
+from detectors.errors import DeviceMemoryError, InputError, RunError
 from ray_jobs.claim import Claim
 from ray_jobs.home import Home
+from ray_jobs.machines import Machines
+from ray_jobs.plan import Plan
 from ray_jobs.planner import Planned
+from ray_jobs.sweeps import sharing
+from ray_jobs.terminal import say
 from ray_jobs.worker import train_rank
 
 RETRIES = 2
@@ -56,32 +62,66 @@ class Shape:
 
     def launch(self, planned: Planned, token: str) -> None:
         if self.workers == 1:
-            train_rank(planned.plan, planned.run, token, max(self.cores, 1))
+            train_rank(planned.plan, planned.run, max(self.cores, 1), token)
         else:
-            from ray_jobs.distributed import train_on_ray
+            from ray_jobs.distributed import run_on_ray
 
-            train_on_ray(planned.plan, planned.run, token, self.cores)
+            run_on_ray(planned.plan, planned.run, partial(train_rank, token=token), self.cores)
 
 
-def run_trials(everything: Sequence[Planned], pending: Sequence[Planned], home: Home, per_gpu: int) -> dict[str, str]:
+def measured_per_gpu(machines: Machines, trials: Iterable[Planned], count: int) -> int:
+    """How many of `count` trials like these share a GPU. The heaviest is measured, unless the answer must be 1."""
+    if machines.hardware.kind != "cuda" or (most := sharing.most_useful(machines, count)) == 1:
+        return 1
+    plans, cores = [planned.plan for planned in trials], machines.cores_per_worker(1)
+    if any(plan.workers > 1 for plan in plans):
+        return 1
+    announce_wait({"CPU": cores, "GPU": 1})
+    measuring = ray.remote(_fitting).options(num_cpus=cores, num_gpus=1).remote(sharing.heaviest(plans), cores)
+    per_gpu: int = min(ray.get(measuring), most)
+    say(f"{per_gpu} trial(s) will share each GPU.")
+    return per_gpu
+
+
+def _fitting(plan: Plan, cores: int) -> int:
+    set_up_worker()
+    return sharing.fitting(plan, cores)
+
+
+def run_trials(
+    everything: Sequence[Planned], pending: Sequence[Planned], home: Home, per_gpu: int | None
+) -> dict[str, str]:
     """Returns the cause of each failure, by run. Threads change rounding, so they follow from all the trials."""
-    groups, failures = defaultdict(list), {}
+    kinds, errors = defaultdict(list), {}
     for planned in pending:
-        groups[Shape.of(planned, len(everything), per_gpu)].append(planned)
-    for shape, group in groups.items():
+        kinds[Shape.of(planned, len(everything), per_gpu or 1)].append(planned)
+    for alone, group in kinds.items():
+        sharers = per_gpu or measured_per_gpu(group[0].machines, group, len(group))
+        failed = _run_group(group, Shape.of(group[0], len(everything), sharers), home)
+        crowded = [each for each in group if isinstance(failed.get(each.run.name), DeviceMemoryError)]
+        if crowded and sharers > 1:
+            say(f"{len(crowded)} trial(s) ran out of memory on a shared GPU, and go on with one each.")
+            failed |= _run_group(crowded, alone, home)
+        errors.update(failed)
+    return {each.run.name: _cause(errors[each.run.name]) for each in pending if each.run.name in errors}
 
-        def trial(config: dict[str, int], trials: Sequence[Planned], shape: Shape = shape) -> None:
-            set_up_worker()
-            planned = trials[config["number"]]
-            planned.describe()
-            Claim(planned.run).see_through(lambda token: shape.launch(planned, token))
 
-        space = {"number": tune.grid_search(range(len(group)))}
-        results = fit(tune.with_parameters(trial, trials=group), shape, home, space)
-        for result in (results[number] for number in range(len(results))):
-            if result.error and result.config:
-                failures[group[result.config["number"]].run.name] = _cause(result.error)
-    return failures
+def _run_group(group: Sequence[Planned], shape: Shape, home: Home) -> dict[str, BaseException]:
+    """Returns each failure, by run."""
+
+    def trial(config: dict[str, int], trials: Sequence[Planned]) -> None:
+        set_up_worker()
+        planned = trials[config["number"]]
+        planned.describe()
+        Claim(planned.run).see_through(lambda token: shape.launch(planned, token))
+
+    space = {"number": tune.grid_search(range(len(group)))}
+    grid = fit(tune.with_parameters(trial, trials=group), shape, home, space)
+    return {
+        group[result.config["number"]].run.name: getattr(result.error, "cause", None) or result.error
+        for result in (grid[number] for number in range(len(grid)))
+        if result.error and result.config
+    }
 
 
 def fit(
@@ -127,7 +167,6 @@ def _scratch(home: Home) -> Iterator[dict[str, Any]]:
         storage.remove(uri)
 
 
-def _cause(error: BaseException) -> str:
-    cause = getattr(error, "cause", None) or error
+def _cause(cause: BaseException) -> str:
     text = str(cause).strip().splitlines() or [""]
     return text[0] if isinstance(cause, InputError | RunError) else f"{type(cause).__name__}: {text[0]}"

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from ray_jobs.cluster import set_up_worker  # isort: split
@@ -24,7 +25,7 @@ from ray_jobs.planner import Planner
 from ray_jobs.runs import Folder, History, Run
 from ray_jobs.sweeps.definition import Choices, Range, Search, Sweep, label
 from ray_jobs.sweeps.records import Probe
-from ray_jobs.sweeps.scheduling import Shape, fit
+from ray_jobs.sweeps.scheduling import Shape, fit, measured_per_gpu
 from ray_jobs.terminal import say
 
 POLL_SECONDS = 0.5
@@ -36,7 +37,10 @@ RANDOM_PROBES = 8
 def run_probes(sweep: Sweep, search: Search, planner: Planner, folder: Folder, earlier: Sequence[Probe]) -> None:
     """Adds to the earlier probes until there are `search.trials`. Each leaves a record in the sweep's folder."""
     seed, space = max(sweep.file.seeds) + 1, search.space
-    shape = Shape.of(planner.plan(sweep.variants[0].experiment), search.trials, sweep.file.per_gpu)
+    baseline = planner.plan(sweep.variants[0].experiment)
+    extremes = (planner.plan(variant.experiment) for variant in sweep.extremes())
+    per_gpu = sweep.file.per_gpu or measured_per_gpu(baseline.machines, chain([baseline], extremes), search.trials)
+    shape = Shape.of(baseline, search.trials, per_gpu)
 
     def probe(point: dict[str, Any]) -> None:
         set_up_worker()

@@ -44,29 +44,37 @@ def fetches(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("settings", [CROPS, ("recipe=paper",)])
-def test_batches_differ_by_seed_and_epoch_and_by_nothing_else(dataset, settings):
-    def batches(epoch=0, **options):
-        return contents(making.loader(dataset, *settings, model="dcat", **options).training(epoch))
+def test_batches_differ_by_seed_and_epoch_and_by_nothing_else(dataset, settings, monkeypatch):
+    def batches(seed=0, threads=0, **options):
+        loader = making.loader(dataset, *settings, model="dcat", seed=seed, threads=threads)
+        return contents(making.drawn(loader, **options))
 
-    expected = batches(threads=0)
-    assert batches(threads=2) == expected
+    expected = batches()
+    assert batches(threads=2) == batches(threads=2, streamed=True) == expected
+    monkeypatch.setattr("data_io.loader.PLANNED_STEPS", 1)
+    assert batches() == expected
     assert batches(seed=1) != expected != batches(epoch=1)
     for rank in range(3):
         assert batches(rank=rank, ranks=3) == [batch[rank::3] for batch in expected]
 
 
 def test_an_epoch_is_the_splits_pixels_and_the_last_is_at_full_size(dataset):
-    loader = making.loader(dataset, *CROPS)
-    for epoch, side in ((0, 64), (9, 128)):
-        shapes = [batch.images.shape for batch in loader.training(epoch)]
-        assert shapes == [(4, 3, side, side)] * loader.steps(epoch)
-        assert 4 * len(shapes) * side**2 == 8 * 128**2
+    loader = making.loader(dataset, *CROPS, "recipe.full_size_batch=2")
+    for epoch, count, side in ((0, 4, 64), (9, 2, 128)):
+        shapes = [batch.images.shape for batch in making.drawn(loader, epoch)]
+        assert shapes == [(count, 3, side, side)] * loader.steps(epoch)
+        assert count * len(shapes) * side**2 == 8 * 128**2
     assert making.loader(dataset, "recipe.crop=64", "recipe.epochs=1").sampler.side(0) == 128
 
 
 def test_the_dcff_papers_recipe_shows_each_chip_once_and_unchanged(dataset):
-    shown = [pair for batch in contents(making.loader(dataset, "recipe=paper").training(0)) for pair in batch]
-    assert sorted(shown) == sorted((pixels.tobytes(), truth.boxes.tobytes()) for pixels, truth in making.chips(dataset))
+    shown = [
+        ((255 * image).round().astype(np.uint8).tobytes(), sorted(truth.boxes.tolist()))
+        for batch in making.drawn(making.loader(dataset, "recipe=paper"))
+        for image, truth in zip(*batch, strict=True)
+    ]
+    stored = [(pixels.tobytes(), sorted(truth.boxes.tolist())) for pixels, truth in making.chips(dataset)]
+    assert sorted(shown) == sorted(stored)
 
 
 def test_crops_favour_objects_and_still_show_empty_terrain(tmp_path):
@@ -75,7 +83,7 @@ def test_crops_favour_objects_and_still_show_empty_terrain(tmp_path):
         making.write(tmp_path / f"source/{name}.txt", "" if "empty" in name else "0 0.5 0.5 0.02 0.02")
     loader = making.loader(prepare(tmp_path / "source", tmp_path / "out"), "recipe.epochs=10")
     assert loader.sampler.crop == 96
-    occupied = [len(truth) > 0 for epoch in range(5) for batch in loader.training(epoch) for truth in batch.truths]
+    occupied = [len(truth) > 0 for epoch in range(5) for batch in making.drawn(loader, epoch) for truth in batch.truths]
     assert 0.6 < np.mean(occupied) < 0.85
     assert set(loader.sampler.plan(0).chips.ravel()) == {0, 1, 2}
 
@@ -96,13 +104,13 @@ def test_a_data_set_larger_than_the_cache_streams_in_the_same_well_shuffled_orde
     with monkeypatch.context() as small:
         small.setenv("SATDET_CACHE_GB", str(limit / 1e9))
         streamed = []
-        for batch in making.loader(many_shards, *CROPS, threads=0).training(0):
+        for batch in making.drawn(making.loader(many_shards, *CROPS, threads=0), streamed=True):
             assert streamed or len(fetches) <= 4, "training starts before the data set has arrived"
             assert sum(entry.stat().st_size for entry in cache_folder().glob("shards/*.chips")) <= limit
             streamed.append(batch)
     assert len(fetches) == 20
     loader = making.loader(many_shards, *CROPS)
-    assert contents(streamed) == contents(loader.training(0))
+    assert contents(streamed) == contents(making.drawn(loader))
     order = loader.sampler.plan(9).chips.ravel()
     assert sorted(order) == list(range(40)) and np.mean(np.diff(order // 2) == 0) < 0.3
 

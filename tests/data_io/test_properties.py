@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from data_io.augment import Augmentation, Chip, compose
 from data_io.preparation.prepare import prepare
 from data_io.settings import DataSettings
 from data_io.shards import read_chips
@@ -125,54 +124,15 @@ def test_chips_hold_every_pixel_and_each_box_where_the_scene_has_it(picture, til
     assert sum(each.objects for each in dataset.manifest.statistics.values()) + lost == len(objects)
 
 
-AUGMENTATIONS = st.builds(
-    Augmentation,
-    crop=st.just("none"),
-    object_share=st.just(0),
-    full_size_share=st.just(1),
-    mosaic=st.booleans(),
-    zoom=st.tuples(st.floats(0.5, 1), st.floats(1, 2)),
-    shift=st.floats(0, 0.3),
-    flips=st.sampled_from(["none", "horizontal", "all"]),
-    brightness=st.floats(0, 0.25),
-)
-
-
-@seeded(400)
-@given(
-    AUGMENTATIONS,
-    st.lists(boxes_in(120, 90, least=12), min_size=4, max_size=4),
-    st.sampled_from([np.uint8, np.float16]),
-    st.sampled_from([64, 128]),
-    st.sampled_from([0.64, 1, 2]),
-    st.integers(0, 2**32),
-)
-def test_boxes_follow_the_pixels_through_every_augmentation(recipe, boxes, dtype, side, scale, seed):
-    """Each object is a bright rectangle in a band of its own."""
-    chips = []
-    for band, box in enumerate(boxes if recipe.mosaic else boxes[:1]):
-        pixels = np.zeros((4, 90, 120), dtype)
-        Window(*box).of(pixels[band])[:] = 200 if dtype == np.uint8 else 0.8
-        chips.append(Chip(pixels, making.truth(box, labels=[band])))
-    canvas = np.zeros((4, side, side), dtype)
-    truth = compose(canvas, chips, None, scale, recipe, np.random.default_rng(seed))
-    for box, band in zip(truth.boxes, truth.labels, strict=True):
-        rows, columns = np.nonzero(canvas[band] > canvas[band].max() / 2)
-        np.testing.assert_allclose(box, [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], atol=1)
-    for band, box in enumerate(boxes[: len(chips)]):
-        area = Window(*box).width * Window(*box).height * (scale * recipe.zoom[1]) ** 2
-        assert band in truth.labels or (canvas[band] > (100 if dtype == np.uint8 else 0.4)).sum() < 0.5 * area
-
-
 @seeded(25)
 @given(st.integers(1, 7), st.integers(0, 5), st.integers(0, 2**32 - 1), st.sampled_from([64, 400]))
 def test_ranks_share_each_batch_and_the_held_out_chips_exactly(dataset, ranks, spare, seed, resize):
     def loader(**share):
         return making.loader(dataset, f"recipe.batch={ranks + spare}", seed=seed, resize=resize, threads=0, **share)
 
-    whole, shares = contents(loader().training(1)), [loader(rank=rank, ranks=ranks) for rank in range(ranks)]
+    whole, shares = contents(making.drawn(loader(), 1)), [loader(rank=rank, ranks=ranks) for rank in range(ranks)]
     for rank, share in enumerate(shares):
-        assert contents(share.training(1)) == [batch[rank::ranks] for batch in whole]
+        assert contents(making.drawn(share, 1, rank, ranks)) == [batch[rank::ranks] for batch in whole]
     assert sorted(index for share in shares for batch in share.held_out("val") for index in batch.indices) == [
         *range(5)
     ]

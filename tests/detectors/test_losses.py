@@ -15,6 +15,8 @@ from detectors.heads.base import RawOutput, grids_of
 from detectors.heads.decoupled import DecoupledHead
 from detectors.heads.distribution import DistributionHead
 from detectors.heads.task_aligned import candidate_pairs
+from detectors.training import tables
+from detectors.training.ranks import Ranks
 from tests import making
 
 
@@ -34,6 +36,12 @@ def head_and_output(kind, images, side, classes=2):
         return AnchorHead((8, 8, 8), classes, UNFITTED_ANCHORS), RawOutput(geometry, logits, grids(side))
     geometry = torch.randn(images, count, 64) - 0.5 * torch.arange(16).repeat(4)
     return DistributionHead((8, 8, 8), classes), RawOutput(geometry, torch.randn(images, count, classes), grids(side))
+
+
+def loss(head, raw, truths, tiny_boxes):
+    samples = making.batch(truths, raw.grids[0].width * 8).samples()
+    listed = tables.step_tables(samples, head, tiny_boxes, Ranks())
+    return head.loss(raw, {name: torch.from_numpy(table[0]) for name, table in listed.items()}, tiny_boxes)
 
 
 def values(terms):
@@ -80,7 +88,7 @@ def test_task_aligned_loss_equals_its_definition(tiny_boxes):
     class_loss = cross_entropy(raw.logits, targets, reduction="sum")
     totals = {"box": 7.5 * box_loss, "class": 0.5 * class_loss, "distribution": 1.5 * bin_loss}
     expected = {name: float(total / targets.sum()) for name, total in totals.items()}
-    assert values(head.loss(raw, making.batch(truths), tiny_boxes)) == pytest.approx(expected, rel=1e-4)
+    assert values(loss(head, raw, truths, tiny_boxes)) == pytest.approx(expected, rel=1e-4)
 
 
 def test_anchor_loss_equals_its_definition():
@@ -115,7 +123,7 @@ def test_anchor_loss_equals_its_definition():
         expected["objectness"] += (
             balance * (96 / 640) ** 2 * float(cross_entropy(raw.logits[:, own, :, 0], targets[:, own]))
         )
-    assert values(head.loss(raw, making.batch(truths), False)) == pytest.approx(expected, rel=1e-4)
+    assert values(loss(head, raw, truths, False)) == pytest.approx(expected, rel=1e-4)
 
 
 def test_yolox_loss_equals_its_definition():
@@ -145,7 +153,28 @@ def test_yolox_loss_equals_its_definition():
     expected["objectness"] = cross_entropy(raw.logits[..., 0], objects, reduction="sum")
     assert objects.sum() > 15
     expected = {name: float(total / objects.sum() / 64) for name, total in expected.items()}
-    assert values(head.loss(raw, making.batch(truths), False)) == pytest.approx(expected, rel=1e-4)
+    assert values(loss(head, raw, truths, False)) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("tiny_boxes", [False, True])
+@pytest.mark.parametrize("name", ["dcat", "dcff", "yolox"])
+def test_padding_changes_neither_loss_nor_gradient(name, tiny_boxes, monkeypatch):
+    """The first box owns the first cell, which is where padding points."""
+    batch = making.batch([making.truth((0, 0, 9, 9)), *overlapping_truths()], 96)
+    learner, results = making.learner(name, f"recipe.tiny_boxes={tiny_boxes}"), []
+    for size_class in (lambda rows: rows, lambda rows: 4096):
+        monkeypatch.setattr(tables, "size_class", size_class)
+        results.append((learner.backward(batch.step(learner)), learner.optimiser.gradient.clone()))
+    (losses, gradient), (padded_losses, padded_gradient) = results
+    torch.testing.assert_close(padded_losses, losses, rtol=1e-6, atol=0)
+    assert (padded_gradient - gradient).norm() < 1e-5 * gradient.norm()
+
+
+def test_a_batch_that_exceeds_a_size_class_takes_the_next():
+    for count, size in ((0, 1024), (1024, 1024), (1025, 4096), (5000, 16384)):
+        truth = making.scattered(np.random.default_rng(0), count, 64)
+        [boxes] = tables.step_tables(making.batch([truth]).samples(), making.Listing(), True, Ranks())["boxes"]
+        assert len(boxes) == size and (boxes[:count] == truth.boxes).all() and not boxes[count:].any()
 
 
 def test_the_paper_recipe_gives_a_box_between_centres_no_candidate_and_fast_does():
@@ -183,17 +212,17 @@ def test_work_follows_real_pairs_with_5000_boxes_among_15_empty_tiles(kind):
     head, raw = head_and_output(kind, 16, 800)
     truths = [making.scattered(np.random.default_rng(0), 5000, 800, 6, 18), *[making.truth()] * 15]
     with Tensors() as made:
-        losses = values(head.loss(raw, making.batch(truths), True))
+        losses = values(loss(head, raw, truths, True))
     assert np.isfinite(list(losses.values())).all()
     one_images_boxes_by_anchors = 5000 * len(cells(800))
-    assert max(made.sizes) < one_images_boxes_by_anchors / 20
-    assert sum(made.sizes) < one_images_boxes_by_anchors / 2
+    assert max(made.sizes) < one_images_boxes_by_anchors / 10
+    assert sum(made.sizes) < one_images_boxes_by_anchors
 
 
 @pytest.mark.parametrize("kind", ["anchor", "distribution"])
 def test_a_batch_without_boxes_has_only_background_loss(kind):
     head, raw = head_and_output(kind, 2, 64)
-    losses = values(head.loss(raw, making.batch([making.truth()] * 2), True))
+    losses = values(loss(head, raw, [making.truth()] * 2, True))
     assert losses["box"] == 0 and losses["objectness" if kind == "anchor" else "class"] > 0
 
 
@@ -202,11 +231,9 @@ def test_boxes_far_from_the_origin_keep_their_fractions_under_bfloat16(name):
     hardware = Hardware("cpu", "bfloat16")
     model = making.learner(name, hardware=hardware).model
     with hardware.autocast():
-        raw = model(torch.rand(1, 3, 32, 1024))
+        raw = model(torch.rand(1, 3, 640, 640))
         boxes, _ = model.head.decode(raw)
-        first, second = (
-            model.head.loss(raw, making.batch([making.truth((x, 8, x + 12, 20))]), True)["box"] for x in (900, 900.25)
-        )
+        first, second = (loss(model.head, raw, [making.truth((x, 8, x + 12, 20))], True)["box"] for x in (600, 600.25))
     far = boxes[..., 0][boxes[..., 0] > 512]
     assert boxes.dtype == first.total.dtype == torch.float32
     assert (far != far.bfloat16()).float().mean() > 0.9

@@ -4,10 +4,11 @@ import time
 import numpy as np
 import pytest
 import torch
+from torchvision.ops import box_area, clip_boxes_to_image, nms
 
 from benchmarks.referee import coco_files, pycocotools_figures
 from detectors.evaluation.metrics import compute_metrics
-from detectors.inference.detect import detect, suppress
+from detectors.inference.detect import BOXES_A_CALL, Guesses, detect, select
 from detectors.structures import Detections, Truth, Window
 from tests import making
 
@@ -64,8 +65,27 @@ def test_no_detection_of_the_right_class_scores_zero(guesses):
 
 def test_suppression_stays_within_a_class():
     boxes = making.truth((0, 0, 10, 10), (1, 0, 11, 10), (1, 0, 11, 10), labels=[0, 0, 1])
-    kept = suppress(making.found(boxes, [0.5, 0.9, 0.25]), 0.5)
+    guesses = Guesses(*(torch.tensor(column)[None] for column in (boxes.boxes, [0.5, 0.9, 0.25], boxes.labels)))
+    [kept] = select(guesses, [Window(0, 0, 64, 64)], 0, 0.5)
     assert (kept.labels.tolist(), kept.scores.tolist()) == ([0, 1], pytest.approx([0.9, 0.25]))
+
+
+@pytest.mark.parametrize("boxes_a_call", [1, 128, 8192])
+@pytest.mark.parametrize("confidence", [0.25, 2])
+def test_a_batch_is_selected_as_each_image_and_class_would_be_alone(boxes_a_call, confidence, monkeypatch):
+    monkeypatch.setitem(BOXES_A_CALL, "cpu", boxes_a_call)
+    guesses, extents = making.crowded_guesses()
+    results = select(guesses, extents, confidence, 0.5)
+    assert len(results) == len(extents)
+    for found, boxes, scores, labels, extent in zip(results, *guesses, extents, strict=True):
+        boxes, kept = clip_boxes_to_image(boxes, (extent.height, extent.width)), []
+        for label in labels.unique():
+            [own] = torch.where((labels == label) & (scores >= confidence) & (box_area(boxes) > 0))
+            kept += own[nms(boxes[own], scores[own], 0.5)].tolist()
+        kept.sort(key=lambda number: (-scores[number], number))
+        assert confidence > 1 or not scores.any() or 100 < len(kept) < 600
+        for actual, column in zip((found.boxes, found.scores, found.labels), (boxes, scores, labels), strict=True):
+            np.testing.assert_array_equal(actual, column[kept].numpy(), strict=True)
 
 
 def test_no_cap_and_no_clock_changes_the_detections(monkeypatch):

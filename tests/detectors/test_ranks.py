@@ -4,30 +4,52 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
-from data_io import loader, shards
+from data_io import shards
 from data_io.dataset import Dataset
 from data_io.preparation.prepare import prepare
 from data_io.synthetic.ground import write_ground_scenes
 from detectors.checkpoint import Checkpoint
-from detectors.structures import Batch
 from detectors.training.ranks import Ranks
 from tests import making
+from tests.recording import Recording, Refusing
 
 
 def gradients(name):
     """Five images do not divide among the ranks, and rank 1 gets no box."""
-    random, ranks = np.random.default_rng(0), Ranks()
+    random = np.random.default_rng(0)
     whole = making.batch([making.scattered(random, count, 64, 4, 50, 3) for count in (9, 0, 2, 0, 0)])
     learner = making.learner(name, "recipe.batch=5")
     learner.model.eval()  # freezes batch norm
-    learner.backward(Batch(whole.images[ranks.rank :: ranks.size].copy(), whole.truths[ranks.rank :: ranks.size]))
-    return [parameter.grad for parameter in learner.model.parameters()]
+    learner.backward(whole.step(learner))
+    return list(making.gradients(learner).values())
+
+
+def muon_step():
+    """The change of the weights, and the products of matrices that this rank worked out for it."""
+    optimiser = making.learner("dcff").optimiser
+    before = optimiser.weights.values.clone()
+    optimiser.gradient.normal_(generator=torch.Generator().manual_seed(0))
+    optimiser.rate.fill_(0.01)
+    with FlopCounterMode(display=False) as counter:
+        optimiser.step()
+    return optimiser.weights.values - before, counter.get_total_flops()
+
+
+def replays(uri):
+    """With a sound capture, and with one that fails on the last rank alone."""
+    ranks, results = Ranks(), []
+    for graphs in (None, Recording(), Refusing() if ranks.rank == ranks.size - 1 else Recording()):
+        trainer = making.trainer(Dataset.find(uri), "yolov8s", graphs=graphs)
+        list(trainer.steps(0)), list(trainer.steps(1))
+        learner = trainer.learner
+        results.append((learner.optimiser.weights.values, graphs and learner.replayer.replays, learner.capture_failure))
+    return results
 
 
 def validation(uri, folder):
@@ -47,13 +69,14 @@ def resumes_exactly(uri):
     return all(torch.equal(first[name], second[name]) for name in first)
 
 
-@mock.patch.object(loader, "HELD_OUT_PIXELS", 2 * 128**2)  # so that five images are three batches
 def measure(folder):
     five, one = str(folder / "five"), str(folder / "one")
     return {
         "gradients": {name: gradients(name) for name in ("dcat", "dcff")},
         "metrics": [validation(five, folder), validation(one, folder)],
         "resumes": resumes_exactly(five),
+        "muon": muon_step(),
+        "replays": replays(five),
     }
 
 
@@ -106,6 +129,21 @@ def test_five_images_and_one_give_the_same_metrics_at_any_world_size(results, si
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_train_on_unequal_shards_and_resume_exactly(results, size):
     assert all(rank["resumes"] for rank in results[size])
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_ranks_share_the_work_of_muon_and_take_the_step_of_one_process(results, size):
+    change, flops = results[1][0]["muon"]
+    for own_change, own_flops in (rank["muon"] for rank in results[size]):
+        torch.testing.assert_close(own_change, change, atol=1e-6, rtol=0)
+        assert 0 < own_flops < 1.4 * flops / size
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_ranks_replay_their_exchanges_and_all_go_on_eagerly_if_one_cannot(results, size):
+    for (eager, _, _), replayed, refused in (rank["replays"] for rank in results[size]):
+        assert replayed[0].equal(eager) and replayed[1:] == (2, None)
+        assert refused[0].equal(eager) and refused[1:] == (0, "no capture here")
 
 
 if __name__ == "__main__":

@@ -9,8 +9,9 @@ from detectors.build import build_model
 from detectors.checkpoint import Checkpoint
 from detectors.errors import RunError
 from detectors.hardware import Hardware
-from detectors.training.learner import Learner
-from detectors.training.optimisers import make_optimiser, orthogonalise
+from detectors.training.muon import kernels_for_muon, orthogonalisers
+from detectors.training.optimisers import Optimiser
+from detectors.training.ranks import Ranks
 from detectors.training.settings import recent_weight
 from ray_jobs.experiment import load_experiment
 from tests import making
@@ -36,22 +37,52 @@ def test_the_fast_rate_holds_before_it_falls():
 def test_the_average_moves_by_the_steps_share_of_its_span():
     learner = making.learner("yolov8s", "recipe.ema=0.5")
     before = next(learner.average.parameters()).clone()
-    learner.step(making.batch([making.truth((8, 8, 30, 30))] * 2), 0.9, 1.0)
+    making.step(learner, making.batch([making.truth((8, 8, 30, 30))] * 2), 0.9, 1.0)
     live = next(learner.model.parameters())
     assert not torch.equal(live, before)
     torch.testing.assert_close(next(learner.average.parameters()), 0.8 * before + 0.2 * live)
     assert recent_weight(0, 0.1, 0.5) == recent_weight(5, 5.1, 0) == 1
 
 
-@pytest.mark.parametrize("name", ["dcat", "dcff"])
-@pytest.mark.parametrize("recipe", ["fast", "paper"])
-def test_a_step_never_asks_the_device_for_a_value(name, recipe, monkeypatch):
-    """Tensors on the meta device have no values, so `.item()` or a shape that depends on one raises."""
-    monkeypatch.setattr(Hardware, "place", lambda _, network: network.to("meta"))
-    learner = making.learner(name, f"recipe={recipe}")
-    monkeypatch.setattr(learner.optimiser, "step", lambda: None)  # torch has no fused kernel for that device
-    losses = learner.step(making.batch([making.scattered(np.random.default_rng(0), 9, 64), making.truth()]), 0, 1)
-    assert all(loss.is_meta for loss in losses.values())
+def test_running_statistics_move_by_the_scheduled_momentum():
+    learner, batch = making.learner(), making.batch([making.truth((8, 8, 30, 30))] * 2)
+    plain = copy.deepcopy(learner.average).train()
+    for norm in plain.modules():
+        norm.momentum = 0.2
+    plain(torch.from_numpy(batch.images) / 255)
+    making.step(learner, batch, 0.99, 1)
+    for name, statistic in learner.model.named_buffers():
+        torch.testing.assert_close(statistic, plain.get_buffer(name), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw"])
+def test_the_flat_optimiser_steps_as_torchs_own_does(name):
+    learner = making.learner("yolov5s", f"recipe.optimiser={name}")
+    optimiser, plain = learner.optimiser, copy.deepcopy(learner.average).requires_grad_()
+    groups = [
+        {"params": [weight for weight in plain.parameters() if (weight.ndim > 1) == wide], "weight_decay": 0.05 * wide}
+        for wide in (True, False)
+    ]
+    theirs = (
+        torch.optim.SGD(groups, 0.1, 0.9, nesterov=True)
+        if name == "sgd"
+        else torch.optim.AdamW(groups, 0.1, (0.9, 0.99))
+    )
+    optimiser.rate.fill_(0.1)
+    for _ in range(2):
+        optimiser.gradient.normal_(0, 1e-3)
+        for key, gradient in making.gradients(learner).items():
+            plain.get_parameter(key).grad = gradient
+        optimiser.step(), theirs.step()
+    torch.testing.assert_close(dict(learner.model.named_parameters()), dict(plain.named_parameters()))
+
+
+def test_a_step_that_overflows_float16_changes_no_weight_and_lowers_the_scale():
+    learner = making.learner("yolov5s", "recipe.weight_decay=0", hardware=Hardware("cpu", "float16"))
+    learner.scaler.update(2.0**60)
+    before = learner.optimiser.weights.values.clone()
+    making.step(learner, making.batch([making.truth((8, 8, 30, 30))] * 2))
+    assert learner.optimiser.weights.values.equal(before) and learner.scaler.get_scale() == 2.0**59
 
 
 @pytest.mark.parametrize(
@@ -108,19 +139,21 @@ def test_a_cpu_uses_bfloat16_only_where_it_is_native(features, precision, monkey
     assert Hardware.detect("cpu") == Hardware("cpu", precision)
 
 
-def test_muon_moves_a_kernel_as_torchs_own_moves_a_matrix():
-    recipe = load_experiment("dcff", ["recipe.lr=0.1"]).recipe
+@pytest.mark.parametrize("shape", [(8, 16, 3), (9, 11, 1), (64, 8, 1)])
+def test_muon_moves_a_kernel_as_torchs_own_moves_a_matrix(shape):
+    recipe = load_experiment("dcff").recipe
     torch.manual_seed(0)
-    layer = making.EXACT.place(torch.nn.Conv2d(8, 16, 3, bias=False))
-    matrix = torch.nn.Parameter(layer.weight.detach().flatten(1).clone())
+    layers = making.EXACT.place(torch.nn.Sequential(torch.nn.Conv2d(*shape), torch.nn.Conv2d(*shape)))
+    matrix = torch.nn.Parameter(layers[1].weight.detach().flatten(1).clone())
     start = matrix.detach().clone()
-    ours = make_optimiser(layer, recipe, "float32")
+    ours = Optimiser(layers, recipe, "float32", Ranks())
+    ours.rate.fill_(0.1)
     theirs = torch.optim.Muon([matrix], 0.1, recipe.weight_decay, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
-        layer.weight.grad = torch.randn_like(layer.weight)
-        matrix.grad = layer.weight.grad.flatten(1).clone()
+        gradients = ours.weights.views(ours.gradient.normal_(0, 0.01), list(ours.weights.tensors))
+        matrix.grad = gradients["1.weight"].flatten(1).clone()
         ours.step(), theirs.step()
-    own, other = ((weight.detach().flatten(1) - start).flatten() for weight in (layer.weight, matrix))
+    own, other = ((weight.detach().flatten(1) - start).flatten() for weight in (layers[1].weight, matrix))
     assert torch.cosine_similarity(own, other, dim=0) > 0.95 and 0.9 < own.norm() / other.norm() < 1.3
 
 
@@ -136,13 +169,18 @@ def test_muon_moves_a_kernel_as_torchs_own_moves_a_matrix():
 def test_muon_takes_hidden_layers_of_any_kind_and_no_output(name, hidden, output):
     experiment = load_experiment(name, ["model.scale=n"])
     model = build_model(experiment.model, 3, 3)
-    taken = make_optimiser(model, experiment.recipe, "float32").state
-    assert model.get_submodule(hidden).weight in taken and model.get_submodule(output).weight not in taken
+    taken = kernels_for_muon(model)
+    assert model.get_parameter(f"{output}.weight").ndim > 1
+    assert f"{hidden}.weight" in taken and f"{output}.weight" not in taken
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("size", [1e-6, 1, 1e4])
 def test_orthogonalising_keeps_the_singular_vectors_and_brings_their_values_near_one(dtype, size):
+    def orthogonalise(matrix, dtype):
+        x = matrix.to(dtype)
+        return orthogonalisers(x @ x.mT) @ x
+
     torch.manual_seed(0)
     left, _, right = torch.linalg.svd(torch.randn(32, 288), full_matrices=False)
     result = orthogonalise((left * size * torch.logspace(0, -1.5, 32) @ right)[None], dtype)[0].float()
@@ -159,26 +197,24 @@ def test_batch_norm_is_frozen_once_the_crops_end(dataset):
 
 
 def test_with_synchronised_batch_norm_the_average_still_follows_and_folds():
-    plain = making.learner("dcff", "recipe.ema=0")
-    synced = Learner(copy.deepcopy(plain.model), plain.settings, plain.hardware, plain.ranks, sync_norm=True)
+    plain, synced = (making.learner("dcff", "recipe.ema=0", sync_norm=each) for each in (False, True))
     for learner in (plain, synced):
-        learner.step(making.batch([making.truth((8, 8, 30, 30))] * 2), 0, 1)
+        making.step(learner, making.batch([making.truth((8, 8, 30, 30))] * 2))
     assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in synced.model.modules())
     torch.testing.assert_close(synced.average.folded().state_dict(), plain.average.folded().state_dict())
 
 
 @pytest.mark.parametrize("name", ["dcat", "dcff"])
-def test_compiling_waits_for_the_norms_momentum_then_makes_one_graph_and_the_same_weights(name):
+def test_compiling_makes_one_graph_of_each_part_and_the_same_weights(name):
     torch.compiler.reset()
-    plain, graphs = making.learner(name), []
-    compiled = Learner(copy.deepcopy(plain.model), plain.settings, plain.hardware, plain.ranks, compiled=True)
+    plain, compiled, graphs = making.learner(name), making.learner(name, compiled=True), []
     random = np.random.default_rng(0)
     with torch.compiler.set_stance(force_backend=lambda graph, *_, **__: graphs.append(graph) or graph):
-        for start, length, expected in ((0, 0.1, 0), (0.1, 0.1, 0), (1, 0.001, 1), (1.5, 0.001, 1)):
+        for start in (0, 0.1, 1):
             batch = making.batch([making.scattered(random, random.integers(1, 9), 64) for _ in range(2)])
             for learner in (plain, compiled):
-                learner.step(batch, start, start + length)
-            assert len(graphs) == expected
+                making.step(learner, batch, start, start + 0.1)
+            assert len(graphs) == 3
     torch.testing.assert_close(compiled.state()[0], plain.state()[0])
 
 

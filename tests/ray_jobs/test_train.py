@@ -1,5 +1,6 @@
 """Whole runs in one process."""
 
+import itertools
 import json
 import os
 import signal
@@ -90,12 +91,12 @@ def test_a_killed_run_resumes_to_identical_weights_in_one_mlflow_run(scenes, sha
 
 
 def test_a_loss_that_turns_nan_fails_the_run_and_keeps_the_last_good_checkpoint(scenes, tmp_path, monkeypatch):
-    step = Learner.step
+    step, numbers = Learner.step, itertools.count(1)
 
-    def poisoned(learner, batch, start, end):
-        if end == 2:  # the epoch's very last step
+    def poisoned(learner, *arguments):
+        if next(numbers) == 4:  # the second epoch's very last step
             next(learner.model.parameters()).data.fill_(float("nan"))
-        return step(learner, batch, start, end)
+        return step(learner, *arguments)
 
     monkeypatch.setattr(Learner, "step", poisoned)
     with pytest.raises(RunError, match=r"NaN or infinite in epoch 2\. The checkpoint of epoch 1 is kept"):
@@ -143,7 +144,7 @@ def test_workers_stop_when_another_command_takes_their_run(scenes, tmp_path):
         planned = planner.plan(load_experiment("yolov8s", making.QUICK))
     planned.run.write(Owner(token="theirs", beat=1))
     with pytest.raises(ClaimLostError):
-        train_rank(planned.plan, planned.run, "ours", 1)
+        train_rank(planned.plan, planned.run, 1, "ours")
     assert [path.name for path in Path(planned.run.uri).iterdir()] == ["owner.json"]
 
 
