@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint benchmark compare
+.PHONY: setup demo test lint benchmark compare gpu
 
 setup: .venv/.installed
 
@@ -33,3 +33,7 @@ compare: setup
 	$(INSTALL) --no-build-isolation --editable '.[test,peer]'
 	$(BIN)/python -m benchmarks.accuracy "$(DATA)"
 	$(BIN)/python -m benchmarks.throughput "$(DATA)"
+
+# The CUDA tests and every GPU benchmark beside the peers, within ten minutes. It installs nothing: see docs/performance.md.
+gpu:
+	$(or $(PYTHON),$(wildcard $(BIN)/python),python3) -m benchmarks.gpu $(if $(DATA),--data "$(DATA)") $(OPTIONS)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 import yaml
 
-from benchmarks.commands import SATDET, measure, train_peer
+from benchmarks.commands import SATDET, measure, precisions, train_peer
 from benchmarks.referee import coco_files, pycocotools_figures
 from data_io import pictures
 from data_io.dataset import Dataset
@@ -30,6 +30,7 @@ from detectors.structures import Detections
 from ray_jobs.scan import Predictor
 
 TUNED = {"nbs": 16, "optimizer": "AdamW", "lr0": 0.004, "warmup_bias_lr": 0.0, "flipud": 0.5}
+ONE_SMALL_MODEL = "--in-process", "model.scale=n"
 
 
 class Reached(NamedTuple):
@@ -77,7 +78,7 @@ def run_peer(python: str, dataset: Dataset, epochs: int, scratch: str) -> Reache
 
 def run_satdet(source: str, dataset: Dataset, model: str, *settings: str) -> Reached:
     with tempfile.TemporaryDirectory() as scratch:
-        command = "train", model, "--data", source, "--home", f"{scratch}/home", "--json", "model.scale=n"
+        command = "train", model, "--data", source, "--home", f"{scratch}/home", "--json", *ONE_SMALL_MODEL
         done = measure(*SATDET, *command, *settings, scratch=scratch)
         predictor = Predictor.load(json.loads(done.output)["weights"])
     reader = ChipReader(dataset, "val", dataset.preprocessing())
@@ -86,15 +87,16 @@ def run_satdet(source: str, dataset: Dataset, model: str, *settings: str) -> Rea
     return Reached(done.seconds, *score(dataset, found))
 
 
-def compare(source: str, dataset: Dataset, peer: Reached, model: str, epochs: int, seeds: int) -> float:
+def compare(source: str, dataset: Dataset, peer: Reached, precision: str, model: str, epochs: int, seeds: int) -> float:
     """Prints satdet's figures beside the peer's, and returns its lead in mAP50:95."""
-    runs = [run_satdet(source, dataset, model, f"recipe.epochs={epochs}", f"seed={seed}") for seed in range(seeds)]
+    settings = f"precision={precision}", f"recipe.epochs={epochs}"
+    runs = [run_satdet(source, dataset, model, *settings, f"seed={seed}") for seed in range(seeds)]
     seconds, map50s, reached = np.array(runs).T
     ratios, lead = peer.seconds / seconds, float(reached.mean() - peer.map50_95)
     print(
-        f"satdet, {model}, {epochs} epochs: {seconds.mean():.0f} s, {ratios.mean():.1f}x ({ratios.min():.1f} to "
-        f"{ratios.max():.1f}), mAP50 {map50s.mean():.3f}, mAP50:95 {reached.mean():.3f} "
-        f"({reached.min():.3f} to {reached.max():.3f}), {lead:+.3f}",
+        f"satdet, {model}, {precision}, {epochs} epochs: {seconds.mean():.0f} s, {ratios.mean():.1f}x "
+        f"({ratios.min():.1f} to {ratios.max():.1f}), mAP50 {map50s.mean():.3f}, "
+        f"mAP50:95 {reached.mean():.3f} ({reached.min():.3f} to {reached.max():.3f}), {lead:+.3f}",
         flush=True,
     )
     return lead
@@ -115,10 +117,13 @@ def main() -> None:
         peer = run_peer(arguments.peer_python, dataset, arguments.peer_epochs, scratch)
         print("ultralytics: {:.0f} s, mAP50 {:.3f}, mAP50:95 {:.3f}".format(*peer), flush=True)
         lead = partial(compare, arguments.data, dataset, peer)
-        caught_up = any(lead("yolov8s", epochs, arguments.seeds) >= 0 for epochs in arguments.epochs)
+        own, *others = precisions()
+        enough = next((each for each in arguments.epochs if lead(own, "yolov8s", each, arguments.seeds) >= 0), None)
+        for precision in others:
+            lead(precision, "yolov8s", enough or arguments.epochs[-1], 1)
         if arguments.long_epochs:
-            lead(arguments.long_model, arguments.long_epochs, 1)
-    if not caught_up:
+            lead(own, arguments.long_model, arguments.long_epochs, 1)
+    if not enough:
         sys.exit("satdet did not reach the peer's mAP50:95. Give it more --epochs.")
 
 

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from detectors.hardware import Hardware, Precision
 from ray_jobs.machines import local_cores
 
 SATDET = (sys.executable, "-m", "ray_jobs")
@@ -47,7 +48,13 @@ def measure(*command: object, scratch: str) -> Measured:
         return Measured(seconds, int(messages.read().split()[-1]) / 1024, output.read())
 
 
+def precisions() -> list[Precision]:
+    """satdet's own here, and the peer's if that is another. On a CPU the peer has only float32."""
+    hardware = Hardware.detect()
+    return list(dict.fromkeys([hardware.precision, hardware.precision if hardware.kind == "cuda" else "float32"]))
+
+
 def train_peer(python: str, model: str, data: str, options: Mapping[str, object], scratch: str) -> Measured:
-    """From scratch. Its weights end up in `scratch`/peer/train/weights."""
+    """From scratch. Its weights end up in `scratch`/peer/train/weights. Its last line is each epoch's seconds."""
     script = Path(__file__).with_name("peer_training.py")
     return measure(python, script, model, data, f"{scratch}/peer", json.dumps(options), local_cores(), scratch=scratch)

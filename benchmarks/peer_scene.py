@@ -53,9 +53,10 @@ peer = YOLO(layout)
 peer.model = DetectionModel(layout, nc=len(header["classes"]), verbose=False).eval()
 peer.model.model[9].cv1.act = torch.nn.SiLU()
 peer.model.load_state_dict({"model.22.dfl.conv.weight": peer.model.model[22].dfl.conv.weight, **state})
-peer.overrides |= {"iou": header["nms_iou"], "max_det": 10_000}
+device = "cuda:0" if torch.cuda.is_available() else "cpu"
+peer.overrides |= {"iou": header["nms_iou"], "max_det": 10_000, **({} if device == "cpu" else {"quantize": 16})}
 model = AutoDetectionModel.from_pretrained(
-    "ultralytics", model=peer, device="cpu", image_size=int(tile), confidence_threshold=float(confidence)
+    "ultralytics", model=peer, device=device, image_size=int(tile), confidence_threshold=float(confidence)
 )
 ratio = int(overlap) / int(tile)
 tuned = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
@@ -129,6 +130,11 @@ def parse_settings(settings: Sequence[str], known: Sequence[str]) -> dict[str, A
             raise InputError(f"The value in {setting!r} is not valid YAML. Write a list as [2,3].") from None
     refuse_unknown(values, known, "")
     return values
+
+
+def as_written(value: Any) -> str:
+    """A value as it follows `key=`."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":")).replace('"', "")
 
 
 def keys_named(name: str, known: Sequence[str]) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
 import shlex
 import time
@@ -18,7 +17,7 @@ from detectors.errors import InputError
 from detectors.weights import Weights
 from ray_jobs.batching import settled
 from ray_jobs.datasets import dataset_for_training
-from ray_jobs.experiment import Experiment, Recipe
+from ray_jobs.experiment import Experiment, Recipe, as_written
 from ray_jobs.home import Home
 from ray_jobs.machines import Machines, cluster_address
 from ray_jobs.plan import Plan, Start
@@ -68,7 +67,7 @@ class Planned:
         if "init" in differing:
             raise InputError(f"Run {run.name} started from other weights. Pass the same init, or none if it had none.")
         if differing:
-            settings = (f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in differing.items())
+            settings = (f"{key}={as_written(value)}" for key, value in differing.items())
             raise InputError(f"Run {run.name} has other settings. To resume it, add {shlex.join(settings)}")
         return replace(self, run=run)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -20,6 +19,7 @@ from ray_jobs.experiment import (
     KEYS,
     Experiment,
     IdleSettingError,
+    as_written,
     build_experiment,
     flatten,
     parse_settings,
@@ -160,10 +160,7 @@ class Sweep:
 
 
 def label(settings: Mapping[str, Any]) -> str:
-    def text(value: Any) -> str:
-        return value if isinstance(value, str) else json.dumps(value, separators=(",", ":")).replace('"', "")
-
-    return " ".join(f"{key.rpartition('.')[2]}={text(value)}" for key, value in settings.items())
+    return " ".join(f"{key.rpartition('.')[2]}={as_written(value)}" for key, value in settings.items())
 
 
 def load_sweep(sweep: str, settings: Sequence[str] = ()) -> Sweep:

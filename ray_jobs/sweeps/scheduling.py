@@ -94,13 +94,15 @@ def run_trials(
     """Returns the cause of each failure, by run. Threads change rounding, so they follow from all the trials."""
     kinds, errors = defaultdict(list), {}
     for planned in pending:
-        kinds[Shape.of(planned, len(everything), per_gpu or 1)].append(planned)
+        kinds[Shape.of(planned, len(everything), 1)].append(planned)
     for alone, group in kinds.items():
         sharers = per_gpu or measured_per_gpu(group[0].machines, group, len(group))
         failed = _run_group(group, Shape.of(group[0], len(everything), sharers), home)
         crowded = [each for each in group if isinstance(failed.get(each.run.name), DeviceMemoryError)]
         if crowded and sharers > 1:
             say(f"{len(crowded)} trial(s) ran out of memory on a shared GPU, and go on with one each.")
+            for each in crowded:
+                del failed[each.run.name]
             failed |= _run_group(crowded, alone, home)
         errors.update(failed)
     return {each.run.name: _cause(errors[each.run.name]) for each in pending if each.run.name in errors}

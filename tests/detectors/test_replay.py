@@ -1,10 +1,12 @@
 """The step as a recording of its operators. test_cuda.py does the same with CUDA graphs."""
 
 from itertools import islice
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from detectors.checkpoint import Checkpoint
 from detectors.hardware import Hardware, upload
@@ -113,3 +115,15 @@ def test_a_step_makes_at_most_400_calls_outside_the_networks_two_passes(dataset,
         trainer.learner.step(step, schedule)
     outside = [parts for parts in operators.parts if not {"network", "backward"} & set(parts)]
     assert 100 < len(outside) <= 400
+
+
+@pytest.mark.parametrize("name", ["dcat", "dcff", "yolox"])
+def test_every_tensor_of_a_step_is_on_the_models_device(dataset, name, monkeypatch):
+    """The meta device stands for a GPU. It has no values to read."""
+    monkeypatch.setattr(Hardware, "place", lambda _, network: network.to("meta"))
+    monkeypatch.setattr(torch.optim, "AdamW", lambda *_, **__: Mock(state={}))  # it has no kernel for that device
+    trainer = making.trainer(dataset, name, *CROPS)
+    [step], schedule = islice(trainer.feed.steps(0), 1), trainer.learner.schedule([0, 1])[0]
+    with Operators() as operators:
+        trainer.learner.step(step, schedule)
+    assert {each.device.type for each in tree_leaves(operators.calls) if isinstance(each, torch.Tensor)} == {"meta"}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from detectors.errors import InputError
+from detectors.errors import DeviceMemoryError, InputError, RunError
 from detectors.hardware import Hardware
 from ray_jobs.experiment import bundled, load_experiment
 from ray_jobs.home import Home
@@ -17,6 +17,7 @@ from ray_jobs.reports import formats
 from ray_jobs.reports.rows import Difference, Spread
 from ray_jobs.reports.tables import Table
 from ray_jobs.runs import Folder, Result, Run
+from ray_jobs.sweeps import sharing
 from ray_jobs.sweeps.definition import load_sweep
 from ray_jobs.sweeps.driver import run_sweep
 from ray_jobs.sweeps.records import read_probes
@@ -93,6 +94,40 @@ def test_concurrency_follows_from_the_cluster(dataset, gpus, workers, per_gpu, t
     machines = Machines((48, 48), (gpus, gpus), Hardware("cuda" if gpus else "cpu", "bfloat16"))
     shape = Shape.of(Planned(None, replace(plan(dataset), workers=workers), None, machines), trials, per_gpu)
     assert (shape.cores, shape.gpus, shape.slots) == expected
+
+
+@pytest.mark.parametrize(
+    ("cores", "trials", "expected"), [(48, 500, 8), (48, 20, 3), (48, 8, 1), (8, 500, 2), (2, 500, 1)]
+)
+def test_trials_share_a_gpu_only_with_a_core_each_and_no_gpu_idle(cores, trials, expected):
+    assert sharing.most_useful(Machines((cores, cores), (4, 4), Hardware("cuda", "bfloat16")), trials) == expected
+
+
+def test_the_heaviest_trial_is_measured_and_a_margin_is_left(dataset, monkeypatch):
+    batch = "recipe.batch=4", "recipe.full_size_batch=4"
+    heavier = [
+        plan(dataset, "dcff", *batch, each) for each in ("model.scale=s", "recipe.full_size_batch=8", "data.resize=256")
+    ]
+    light = plan(dataset, "dcff", *batch)
+    assert [sharing.heaviest([light, each, light]) for each in heavier] == heavier
+    for share, expected in ((0.1, 8), (0.3, 2), (0.45, 1), (0.99, 1)):
+        monkeypatch.setattr(sharing, "memory_share", lambda _, share=share: share)
+        assert sharing.fitting(light, 1) == expected
+
+
+def test_trials_that_run_out_of_memory_on_a_shared_gpu_go_on_alone(dataset, monkeypatch):
+    from ray_jobs.sweeps import scheduling
+
+    machines, calls = Machines((16,), (1,), Hardware("cuda", "bfloat16")), []
+    trials = [Planned(None, plan(dataset), Run(f"/runs/{name}"), machines) for name in ("fits", "large", "diverges")]
+
+    def run_group(group, shape, home):
+        calls.append(([each.run.name for each in group], shape.gpus))
+        return {"large": DeviceMemoryError("full"), "diverges": RunError("NaN")} if shape.gpus < 1 else {}
+
+    monkeypatch.setattr(scheduling, "_run_group", run_group)
+    assert scheduling.run_trials(trials, trials, None, 2) == {"diverges": "NaN"}
+    assert calls == [(["fits", "large", "diverges"], 0.5), (["large"], 1)]
 
 
 def test_the_interval_is_welchs():

@@ -1,5 +1,6 @@
 """Whole runs in one process."""
 
+import gzip
 import itertools
 import json
 import os
@@ -16,12 +17,15 @@ from data_io.synthetic.granules import write_labelled_granules
 from detectors.checkpoint import Checkpoint
 from detectors.errors import InputError, RunError
 from detectors.training.learner import Learner
+from detectors.training.trainer import Trainer
 from infra.services import wait_until
 from ray_jobs.claim import ClaimLostError
 from ray_jobs.experiment import load_experiment
 from ray_jobs.home import Home
+from ray_jobs.plan import Plan
 from ray_jobs.planner import open_planner
-from ray_jobs.runs import History, Owner, Result, Run
+from ray_jobs.profiling import Profile
+from ray_jobs.runs import Description, History, Owner, Result, Run
 from ray_jobs.scan import Predictor, load_weights
 from ray_jobs.tracking import Tracker
 from ray_jobs.train import train
@@ -166,6 +170,57 @@ def test_fine_tuning_starts_from_weights_with_other_bands_and_classes(scenes, sh
         run(scenes, shared_home, f"init={earlier.weights}", "model.context=bottlenecks")
     with pytest.raises(InputError, match="sync_norm has no effect"):
         run(scenes, shared_home, "sync_norm=true")
+
+
+def test_a_run_that_other_code_started_resumes_by_its_name(scenes, tmp_path, monkeypatch):
+    unbroken = run(scenes, tmp_path / "unbroken", track=False)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Plan, "name", lambda _: "earlier")
+        patch.setattr(Trainer, "epochs", stopping_after_one(Trainer.epochs))
+        run(scenes, tmp_path, track=False)
+    earlier = Home.at(tmp_path).run("earlier")
+    description = earlier.read(Description)
+    del description.parameters["recipe.full_size_batch"]  # as 0.3.0 recorded it
+    earlier.write(description)
+
+    def resume(*settings, name="earlier", data=scenes):
+        experiment = load_experiment("yolov8s", [*making.QUICK, *settings])
+        return train(experiment, data, tmp_path, in_process=True, track=False, resume=name)
+
+    with pytest.raises(InputError, match=r"add recipe\.epochs=2 'recipe\.zoom=\[0\.75,1\.3\]' recipe\.flips=all$"):
+        resume("recipe.epochs=3", "recipe.zoom=[1,1]", "recipe.flips=none")
+    with pytest.raises(InputError, match="learned from other data"):
+        resume("data.tile=96")
+    with pytest.raises(InputError, match="There is no run"):
+        resume(name="missing")
+    resumed = resume(name=earlier.uri)
+    assert (resumed.run, resumed.resumed_from_epoch) == (earlier.uri, 1)
+    assert making.same_bytes(resumed.weights, unbroken.weights)
+
+
+def stopping_after_one(epochs):
+    def stopping(trainer):
+        yield next(epochs(trainer))
+        raise KeyboardInterrupt
+
+    return stopping
+
+
+def test_a_profile_says_where_the_time_goes_and_changes_no_weight(scenes, tmp_path, capsys):
+    experiment = load_experiment("yolov5s", [*making.QUICK, "recipe.crop=64"])
+    plain, profiled = (
+        train(experiment, scenes, tmp_path / str(each), in_process=True, track=False, profile=each)
+        for each in (False, True)
+    )
+    assert making.same_bytes(plain.weights, profiled.weights)
+    profile = Run(profiled.run).read(Profile)
+    assert [(phase.images, phase.side) for phase in profile.phases] == [(4, 64), (4, 128)]
+    for phase in profile.phases:
+        times, events = phase.times, json.loads(gzip.decompress(Path(phase.trace).read_bytes()))["traceEvents"]
+        assert min(times.waiting, times.host, times.device, phase.gflops) > 0
+        assert sum(times.parts.values()) == pytest.approx(times.host + times.device, rel=0.2)
+        assert {"waiting for data", "backward", "aten::convolution"} <= {event.get("name") for event in events}
+    assert "A step on 4 images of 64 px takes" in capsys.readouterr().err
 
 
 def test_a_data_setting_cannot_change_a_prepared_data_set(dataset, tmp_path):
