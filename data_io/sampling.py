@@ -16,7 +16,7 @@ from detectors.structures import COARSEST_STRIDE, Array
 
 POOL_SHARDS = 64
 """Chips are shuffled among this many shards at a time, so that a data set larger than the cache streams through it."""
-MIN_CROP = 96
+MIN_CROP = 64
 CROP_IN_OBJECTS = 1.5
 """An automatic crop is this many times the side that nine objects in ten stay under."""
 MAX_STEPS = 50_000

@@ -13,8 +13,8 @@ from ray_jobs.experiment import Recipe
 
 STANDARD_BATCH = 16
 LARGEST_BATCH = 128
-MIN_STEPS = 1000
-"""A larger batch means fewer steps, and below this many a training loses accuracy."""
+FEWEST_STEPS = {"cpu": 700, "cuda": 1500}
+"""A larger batch means fewer steps, and with too few a training loses accuracy. On a GPU they cost seconds."""
 BUSY_PIXELS = {"cpu": 16 * 96**2, "cuda": 8 * 640**2}
 """About the pixels in a step that keep one worker busy. More would gain it no speed."""
 
@@ -25,7 +25,7 @@ def settled(recipe: Recipe, index: ChipIndex, preprocessing: Preprocessing, work
     def suits(batch: int) -> bool:
         sampler = Sampler(index, preprocessing, recipe, Amounts(recipe.epochs, batch, batch), 0)
         busy = batch * sampler.side(0) ** 2 > workers * BUSY_PIXELS[kind]
-        return batch <= LARGEST_BATCH and not busy and sampler.steps(0) * recipe.epochs >= MIN_STEPS
+        return batch <= LARGEST_BATCH and not busy and sampler.steps(0) * recipe.epochs >= FEWEST_STEPS[kind]
 
     smallest = max(STANDARD_BATCH, workers)
     batch = recipe.batch or smallest

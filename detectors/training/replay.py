@@ -13,8 +13,8 @@ from torch import Tensor
 from detectors.training.drawing import Step
 from detectors.training.ranks import Ranks
 
-TOLERANCE = 0.1
-"""Of the size of a step's change. A GPU adds in no fixed order, so two runs of one step differ a little."""
+TOLERANCE, NOISE_MARGIN = 0.05, 3
+"""A replay may be off by this share of the step's change, plus this many times what two eager runs differ by."""
 
 Losses = Mapping[str, Tensor]
 
@@ -76,6 +76,11 @@ class CudaGraphs:
         torch.cuda.empty_cache()
 
 
+class _Snapshot(NamedTuple):
+    tensors: list[Tensor]
+    random: Tensor
+
+
 class _Captured(NamedTuple):
     inputs: list[Tensor]
     replay: Callable[[], Losses]
@@ -95,6 +100,8 @@ class Replayer:
 
     def __init__(self, learn: Callable[[Step], Losses], state: Sequence[Tensor], graphs: Graphs, ranks: Ranks) -> None:
         self._learn, self._state, self._graphs, self._ranks = learn, list(state), graphs, ranks
+        device = state[0].device
+        self._generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         self._examples: dict[Hashable, Step] = {}
         self._checked: set[Hashable] = set()
         self._captured: dict[Hashable, _Captured] = {}
@@ -105,8 +112,9 @@ class Replayer:
         """`mode` is whatever else decides which operations `learn` runs. The losses last until the next call."""
         kind = mode, step.canvas, step.batch, *(tensor.shape for tensor in step.tensors.values())
         if kind in self._checked and kind not in self._captured and not self.failure:
-            with self._undone():
-                self._capture(kind, step)
+            before = self._snapshot()
+            self._capture(kind, step)
+            self._rewind(before)
         if self.failure:
             return self._learn(step)
         if kind in self._checked:
@@ -127,19 +135,19 @@ class Replayer:
 
     def _check(self, kind: Hashable, step: Step) -> Losses:
         """Leaves the state of the eager step, whatever the graph does."""
-        before = [tensor.clone() for tensor in self._state]
-        random = _random_state(before[0].device)
+        before = self._snapshot()
         with self._graphs.rehearsal():
-            losses = self._learn(step)
-        with self._undone() as after:
-            if self._capture(kind, self._examples.pop(kind)):
-                torch._foreach_copy_(self._state, before)
-                random()
-                replayed = self._captured[kind](step)
-                same = all(map(_agree, self._state, after, before)) and all(
-                    _agree(replayed[name], loss, 0) for name, loss in losses.items()
-                )
-                self._settle(None if same else "its replay gave another result")
+            again = self._learn(step), self._snapshot()
+            self._rewind(before)
+            losses, after = self._learn(step), self._snapshot()
+        if self._capture(kind, self._examples.pop(kind)):
+            self._rewind(before)
+            replayed = self._captured[kind](step)
+            same = all(map(_agree, self._state, after.tensors, again[1].tensors, before.tensors)) and all(
+                _agree(replayed[name], loss, again[0][name], 0) for name, loss in losses.items()
+            )
+            self._settle(None if same else "its replay gave another result")
+        self._rewind(after)
         self._checked.add(kind)
         return losses
 
@@ -158,23 +166,18 @@ class Replayer:
             self.release()
         return not self.failure
 
-    @contextmanager
-    def _undone(self) -> Iterator[list[Tensor]]:
-        """Gives a copy of the state, and goes back to it at the end."""
-        saved, random = [tensor.clone() for tensor in self._state], _random_state(self._state[0].device)
-        yield saved
-        torch._foreach_copy_(self._state, saved)
-        random()
+    def _snapshot(self) -> _Snapshot:
+        return _Snapshot([tensor.clone() for tensor in self._state], self._generator.get_state())
+
+    def _rewind(self, snapshot: _Snapshot) -> None:
+        torch._foreach_copy_(self._state, snapshot.tensors)
+        self._generator.set_state(snapshot.random)
 
 
-def _random_state(device: torch.device) -> Callable[[], object]:
-    """A function that puts the device's random generator back to where it is now."""
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    state = generator.get_state()
-    return lambda: generator.set_state(state)
+def _agree(replayed: Tensor, eager: Tensor, eager_again: Tensor, before: Tensor | float) -> bool:
+    """A GPU adds in no fixed order, so two eager runs of one step differ too, and by as much is allowed.
 
-
-def _agree(actual: Tensor, expected: Tensor, before: Tensor | float) -> bool:
-    """A training that has diverged is no fault of the graph's, and is reported at the end of its epoch."""
-    error, change = ((expected - other).double().norm() for other in (actual, before))
-    return bool(error <= TOLERANCE * change) or not change.isfinite()
+    A training that has diverged is no fault of the graph's, and is reported at the end of its epoch.
+    """
+    error, noise, change = ((eager - other).double().norm() for other in (replayed, eager_again, before))
+    return bool(error <= TOLERANCE * change + NOISE_MARGIN * noise) or not change.isfinite()

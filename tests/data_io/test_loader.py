@@ -82,7 +82,7 @@ def test_crops_favour_objects_and_still_show_empty_terrain(tmp_path):
         making.picture(tmp_path / f"source/{name}.png", 512, 512)
         making.write(tmp_path / f"source/{name}.txt", "" if "empty" in name else "0 0.5 0.5 0.02 0.02")
     loader = making.loader(prepare(tmp_path / "source", tmp_path / "out"), "recipe.epochs=10")
-    assert loader.sampler.crop == 96
+    assert loader.sampler.crop == 64
     occupied = [len(truth) > 0 for epoch in range(5) for batch in making.drawn(loader, epoch) for truth in batch.truths]
     assert 0.6 < np.mean(occupied) < 0.85
     assert set(loader.sampler.plan(0).chips.ravel()) == {0, 1, 2}
