@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -14,7 +15,11 @@ from detectors.errors import InputError, require_format
 
 
 def pack(kind: str, version: int, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> bytes:
-    dense = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    # Copies, since safetensors refuses tensors that share a buffer.
+    dense = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).contiguous()
+        for name, tensor in tensors.items()
+    }
     return safetensors.torch.save(dense, {"satdet": json.dumps({"kind": kind, "format": version, **header})})
 
 

@@ -66,7 +66,6 @@ def profile_rank(plan: Plan, run: Run, cores: int) -> None:
             found.append(Phase(side=side, images=images, times=times, gflops=1000 * work / times.total, trace=trace))
             if learner.ranks.rank == 0:
                 storage.write_bytes(trace, file.read_bytes())
+        failure = learner.capture_failure
     if learner.ranks.rank == 0:
-        run.write(
-            Profile(peak_gflops=peak_gflops(plan.hardware), phases=found, capture_failure=learner.capture_failure)
-        )
+        run.write(Profile(peak_gflops=peak_gflops(plan.hardware), phases=found, capture_failure=failure))

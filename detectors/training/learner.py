@@ -152,6 +152,7 @@ class Learner:
         """Frees the graphs. NCCL would not shut down while one of them holds its calls."""
         if self.replayer:
             self.replayer.release()
+        self.replayer = None  # it refers back to this, which would keep a GPU's memory until the next collection
 
     def is_finite(self) -> bool:
         return all(values.isfinite().all() for values in self._live)
