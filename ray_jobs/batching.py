@@ -13,7 +13,7 @@ from ray_jobs.experiment import Recipe
 
 STANDARD_BATCH = 16
 LARGEST_BATCH = 128
-FEWEST_STEPS = {"cpu": 700, "cuda": 1500}
+FEWEST_STEPS = {"cpu": 700, "cuda": 4000}
 """A larger batch means fewer steps, and with too few a training loses accuracy. On a GPU they cost seconds."""
 BUSY_PIXELS = {"cpu": 16 * 96**2, "cuda": 8 * 640**2}
 """About the pixels in a step that keep one worker busy. More would gain it no speed."""

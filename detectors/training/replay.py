@@ -101,7 +101,9 @@ class Replayer:
     def __init__(self, learn: Callable[[Step], Losses], state: Sequence[Tensor], graphs: Graphs, ranks: Ranks) -> None:
         self._learn, self._state, self._graphs, self._ranks = learn, list(state), graphs, ranks
         device = state[0].device
-        self._generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        self._generator = (
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        )
         self._examples: dict[Hashable, Step] = {}
         self._checked: set[Hashable] = set()
         self._captured: dict[Hashable, _Captured] = {}

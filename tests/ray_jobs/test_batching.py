@@ -21,8 +21,8 @@ def chosen(dataset, settings, workers=1, kind="cuda", chips=240, side=320):
 @pytest.mark.parametrize(
     ("settings", "options", "expected"),
     [
-        ([], {"workers": 4}, (128, 16, 0.028)),
-        (["recipe.epochs=16"], {"workers": 4}, (64, 16, 0.02)),
+        (["recipe.epochs=500"], {"workers": 4}, (128, 16, 0.028)),
+        ([], {"workers": 4}, (64, 16, 0.02)),
         (["recipe.epochs=4"], {"workers": 4}, (16, 16, 0.01)),
         ([], {"kind": "cpu"}, (32, 16, 0.014)),
         ([], {"kind": "cpu", "workers": 2}, (64, 16, 0.02)),
@@ -30,7 +30,7 @@ def chosen(dataset, settings, workers=1, kind="cuda", chips=240, side=320):
         (["recipe.crop=none"], {"chips": 20_000, "side": 800, "workers": 8}, (32, 16, 0.014)),
         (["recipe.epochs=1"], {"workers": 24}, (24, 24, 0.012)),
         (["recipe=paper"], {"workers": 4}, (16, 16, 0.01)),
-        (["recipe.optimiser=sgd"], {}, (128, 16, 0.01)),
+        (["recipe.optimiser=sgd"], {}, (64, 16, 0.01)),
         (["recipe.batch=4"], {}, (4, 4, 0.01)),
         (["recipe.batch=64", "recipe.full_size_batch=8", "recipe.lr=0.003"], {}, (64, 8, 0.003)),
     ],
