@@ -32,7 +32,7 @@ from ray_jobs.tracking import Tracker
 FAULTS = ("worker", "driver", "node", "upload", "mlflow", "cache", "s3")
 OUTAGE_SECONDS = 30
 EPOCHS_PER_FAULT = 8
-SETTINGS = ("model.scale=n", "recipe.batch=4", "workers=2", "device=cpu")
+SETTINGS = ("model.scale=n", "recipe.batch=4", "recipe.crop=96", "workers=2", "device=cpu")
 
 
 class Training:

@@ -22,4 +22,4 @@ def set_up_demo(home: str | None, waves: bool, in_process: bool) -> tuple[str, s
     settings = ["model.scale=n", *(() if in_process else ("device=cpu", f"workers={min(local_cores(), 2)}"))]
     if waves:
         return "dcat", folder, [*settings, "data.resize=192", "recipe.batch=8", "recipe.epochs=50"]
-    return "dcff", folder, [*settings, "recipe.epochs=10"]
+    return "dcff", folder, [*settings, "recipe.crop=96", "recipe.batch=16", "recipe.epochs=10"]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import typer
 from PIL import Image
 from typer.testing import CliRunner
@@ -81,7 +82,8 @@ def run(arguments, monkeypatch, bucket):
     if arguments[0] in ("train", "sweep"):
         arguments += [*BUDGET, *(["workers=1"] if arguments[0] == "train" else ["--dry-run"])]
     arguments += ["--port", str(free_port())] if arguments[0] == "ui" else []
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    with torch.compiler.set_stance("force_eager"):  # compiling takes minutes
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return 0
 

@@ -31,7 +31,9 @@ def draw(step: Step, hardware: Hardware) -> Tensor:
     windows = tensors["windows"] if step.atlas is None else _gather(step.atlas, tensors, canvas.window)
     places, weights = _filters(tensors["first"], tensors["pitch"], canvas)
     # float16 holds a pixel's value to an eighth of a level, where bfloat16 would lose a whole one.
-    weights = weights.to(torch.float32 if hardware.precision == "float32" else torch.float16)
+    # Compiled, the values between the passes take little memory anyway.
+    halved = hardware.precision != "float32" and not torch.compiler.is_compiling()
+    weights = weights.to(torch.float16 if halved else torch.float32)
     rows_done = _mix_rows(windows, places[:, 1], weights[:, 1])
     turned = _mix_rows(rows_done.mT, places[:, 0], weights[:, 0])
     gain = tensors["gain"].to(weights.dtype)[:, None, None, None]

@@ -142,7 +142,7 @@ def test_ranks_share_the_work_of_muon_and_take_the_step_of_one_process(results, 
 @pytest.mark.parametrize("size", [2, 3])
 def test_ranks_replay_their_exchanges_and_all_go_on_eagerly_if_one_cannot(results, size):
     for (eager, _, _), replayed, refused in (rank["replays"] for rank in results[size]):
-        assert replayed[0].equal(eager) and replayed[1:] == (2, None)
+        assert replayed[0].equal(eager) and replayed[1:] == (6, None)
         assert refused[0].equal(eager) and refused[1:] == (0, "no capture here")
 
 

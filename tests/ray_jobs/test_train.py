@@ -98,7 +98,7 @@ def test_a_loss_that_turns_nan_fails_the_run_and_keeps_the_last_good_checkpoint(
     step, numbers = Learner.step, itertools.count(1)
 
     def poisoned(learner, *arguments):
-        if next(numbers) == 4:  # the second epoch's very last step
+        if next(numbers) == 10:  # the second epoch's very last step
             next(learner.model.parameters()).data.fill_(float("nan"))
         return step(learner, *arguments)
 
