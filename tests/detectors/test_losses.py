@@ -156,11 +156,13 @@ def test_yolox_loss_equals_its_definition():
     assert values(loss(head, raw, truths, False)) == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("tiny_boxes", [False, True])
+@pytest.mark.parametrize(
+    ("tiny_boxes", "first"), [(False, (0, 0, 9, 9)), (True, (0, 0, 9, 9)), (True, (50, 50, 70, 70))]
+)
 @pytest.mark.parametrize("name", ["dcat", "dcff", "yolox"])
-def test_padding_changes_neither_loss_nor_gradient(name, tiny_boxes, monkeypatch):
-    """The first box owns the first cell, which is where padding points."""
-    batch = making.batch([making.truth((0, 0, 9, 9)), *overlapping_truths()], 96)
+def test_padding_changes_neither_loss_nor_gradient(name, tiny_boxes, first, monkeypatch):
+    """Padding points at the first cell, which the first box owns or leaves free."""
+    batch = making.batch([making.truth(first), *overlapping_truths()], 96)
     learner, results = making.learner(name, f"recipe.tiny_boxes={tiny_boxes}"), []
     for size_class in (lambda rows: rows, lambda rows: 4096):
         monkeypatch.setattr(tables, "size_class", size_class)

@@ -83,6 +83,7 @@ def test_a_step_that_overflows_float16_changes_no_weight_and_lowers_the_scale():
     before = learner.optimiser.weights.values.clone()
     making.step(learner, making.batch([making.truth((8, 8, 30, 30))] * 2))
     assert learner.optimiser.weights.values.equal(before) and learner.scaler.get_scale() == 2.0**59
+    assert not any(buffer.any() for buffer in learner.optimiser.buffers())
 
 
 @pytest.mark.parametrize(
