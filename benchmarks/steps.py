@@ -36,7 +36,9 @@ class Batch(NamedTuple):
             turned=ones == 0,
         )
         owners = np.repeat(np.arange(count), [len(truth) for truth in self.truths])
-        return Samples(Canvas(side, side, 1, False), views, Truth.join(self.truths), owners)
+        truth = Truth.join(self.truths)
+        truth.ignored[:, 4] = np.repeat(np.arange(count), [len(each.ignored) for each in self.truths])
+        return Samples(Canvas(side, side, 1, False), views, truth, owners)
 
     def step(self, learner: Learner) -> Step:
         """The learner's rank's share."""

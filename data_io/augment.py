@@ -47,14 +47,15 @@ class Composer:
 
     def __init__(self, index: ChipIndex, scale: float, settings: Augmentation) -> None:
         self._index, self._scale, self._settings = index, scale, settings
-        self._sizes = box_ops.sides(index.window).astype(np.int64)
+        self._sizes = index.sizes()
         self._centres = np.vstack([box_ops.centres(index.boxes), (0, 0)])  # the last is for a focus of -1
         # Boxes are sorted from the top, with all the chips in one column. A crop then finds its few among thousands.
-        owners, self._spacing = index.owners(), 2 * int(self._sizes.max())
-        tops = owners * self._spacing + index.boxes[:, 1]
+        owners = np.concatenate([index.owners(), enumerate_groups(np.diff(index.first_ignored))[0]])
+        self._boxes, self._spacing = np.vstack([index.boxes, index.ignored[:, :4]]), 2 * int(self._sizes.max())
+        tops = owners * self._spacing + self._boxes[:, 1]
         self._by_top = tops.argsort(kind="stable")
         self._tops, self._tallest = tops[self._by_top], np.zeros(len(index))
-        np.maximum.at(self._tallest, owners, box_ops.sides(index.boxes)[:, 1])
+        np.maximum.at(self._tallest, owners, box_ops.sides(self._boxes)[:, 1])
 
     def canvas(self, side: int) -> Canvas:
         settings = self._settings
@@ -94,9 +95,9 @@ class Composer:
             gain=1 + (2 * gain_draw[:, 0] - 1) * settings.brightness,
             turned=flips[:, 2],
         )
-        truth, owners = self._objects(side, chips, origin[:, None] + corners * zoom[:, None], zoom[:, 0])
+        truth, owners = self._objects(side, chips, origin[:, None] + corners * zoom[:, None], zoom[:, 0], flips)
         by_step = Views(*(column.reshape(-1, batch, *column.shape[1:]) for column in views))
-        return Samples(canvas, by_step, Truth(_flip(truth.boxes, flips[owners], side), truth.labels), owners)
+        return Samples(canvas, by_step, truth, owners)
 
     def _place(self, side: int, sizes: Array, focus: Array, zoom: Array, draws: Array) -> Array:
         """Where each lone chip's corner goes on the canvas. The canvas stays within the chip, or the chip within it."""
@@ -106,7 +107,7 @@ class Composer:
         on_object = on_object.clip(np.minimum(slack, 0), np.maximum(slack, 0))
         return np.asarray(np.where(focus[:, None] >= 0, on_object, slack * draws * moves))
 
-    def _objects(self, side: int, chips: Array, corners: Array, zoom: Array) -> tuple[Truth, Array]:
+    def _objects(self, side: int, chips: Array, corners: Array, zoom: Array, flips: Array) -> tuple[Truth, Array]:
         """The boxes in view, and each one's image. `corners` (images, parts, 2) are the chips' on the canvas."""
         image = np.repeat(np.arange(len(chips)), chips.shape[1])
         chips, corners, zoom = chips.ravel(), corners.reshape(-1, 2), zoom[image]
@@ -115,9 +116,12 @@ class Composer:
         first, stop = np.searchsorted(self._tops, chips * self._spacing + rows.clip(-1, self._sizes[chips, 1]))
         part, place = enumerate_groups(stop - first)
         box = self._by_top[first[part] + place]
-        moved = self._index.boxes[box] * zoom[part, None] + np.tile(corners, 2)[part]
+        moved = self._boxes[box] * zoom[part, None] + np.tile(corners, 2)[part]
         clipped, visible = box_ops.cut_by(moved, frames[part])
-        return Truth(clipped, self._index.labels[box])[visible], image[part[visible]]
+        visible &= box < len(self._index.boxes)
+        ignored, clipped = box_ops.has_area(clipped) & ~visible, _flip(clipped, flips[image[part]], side)
+        regions = np.column_stack([clipped[ignored], image[part[ignored]]])
+        return Truth(clipped[visible], self._index.labels[box[visible]], regions), image[part[visible]]
 
 
 def _flip(boxes: Array, flips: Array, side: int) -> Array:

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 import matplotlib
 from matplotlib.figure import Figure
 
+from data_io.ownership import SOFTWARE
+
 STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 10}
 
 
@@ -27,5 +29,5 @@ def colour(number: int) -> tuple[float, float, float, float]:
 def png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):  # about characters that the font lacks
-        figure.savefig(buffer, format="png", dpi=110)
+        figure.savefig(buffer, format="png", dpi=110, metadata={"Software": SOFTWARE})
     return buffer.getvalue()

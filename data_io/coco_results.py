@@ -12,6 +12,7 @@ from pydantic import BaseModel, FiniteFloat, TypeAdapter
 from typing_extensions import TypedDict
 
 from data_io import storage
+from data_io.labels.source import by_id
 from data_io.writers import CocoIds
 from detectors.errors import InputError, validating
 from detectors.structures import Array, Detections, Truth
@@ -52,12 +53,14 @@ class CocoPair(NamedTuple):
     truths: list[Truth]
     found: list[Detections]
     classes: list[str]
-    crowds: Array
 
 
 def _read_truth(uri: str) -> _TruthFile:
     with validating(f"{uri} is not a COCO truth file"):
-        return _TruthFile.model_validate_json(storage.read_text(uri, MAX_BYTES))
+        truth = _TruthFile.model_validate_json(storage.read_text(uri, MAX_BYTES))
+    by_id(uri, "image", ((image["id"], image.get("file_name")) for image in truth.images))
+    by_id(uri, "category", ((category["id"], category.get("name")) for category in truth.categories))
+    return truth
 
 
 def read_ids(uri: str, scenes: Sequence[str], classes: Sequence[str]) -> CocoIds:
@@ -106,13 +109,14 @@ def read_pair(truth_uri: str, found_uri: str) -> CocoPair:
             raise InputError(f"{uri} uses image_id {image!r}, which {truth_uri} does not list.")
         return [np.array(rows[image], np.float64).reshape(-1, 6) for image in images]
 
-    true_rows = by_image(truth_uri, truth.annotations)
-    crowds = np.concatenate([np.zeros(0), *(rows[:, 5] for rows in true_rows)]) > 0
-    if crowds.all():
+    truths = [
+        Truth(rows[:, :4], rows[:, 4].astype(np.int64)).ignoring(rows[:, 5] > 0)
+        for rows in by_image(truth_uri, truth.annotations)
+    ]
+    if not any(map(len, truths)):
         raise InputError(f"{truth_uri} has no boxes to score against.")
     return CocoPair(
-        [Truth(rows[:, :4], rows[:, 4].astype(np.int64)) for rows in true_rows],
+        truths,
         [Detections(rows[:, :4], rows[:, 5], rows[:, 4].astype(np.int64)) for rows in by_image(found_uri, guesses)],
         classes,
-        crowds,
     )

@@ -9,26 +9,31 @@ from dataclasses import dataclass, fields
 
 import h5py
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from data_io import storage
+from data_io import storage, thumbnails
 from data_io.labels.source import Dropped
 from data_io.preprocessing import Preprocessing
 from data_io.settings import DataSettings
 from data_io.shards import StoredFile
-from detectors.errors import InputError, require_format, validating
-from detectors.structures import Array, Truth
+from detectors.errors import DamagedError, require_format, validating
+from detectors.structures import Array, Truth, no_regions
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
+FIRST_MANIFEST = "manifest-1.json"
+"""Where a manifest of format 1 is kept once a newer one replaces it, for the runs that it started."""
 
 
 class Split(BaseModel):
+    """`content` is a hash of the chips and their labels, however they are spread over shards. Format 1 has none."""
+
     scenes: int
     chips: int
     boxes: int
     index: StoredFile
     shards: list[StoredFile]
+    content: str | None = Field(None, exclude_if=lambda content: content is None)
 
 
 class ClassStatistics(BaseModel):
@@ -56,7 +61,10 @@ class Manifest(BaseModel):
 
 @dataclass(frozen=True)
 class ChipIndex:
-    """Chip i is `pixels/{place[i]}` of shard `shard[i]`, and owns boxes `first_box[i]` to `first_box[i + 1]`."""
+    """Chip i is `pixels/{place[i]}` of shard `shard[i]`, and owns boxes `first_box[i]` to `first_box[i + 1]`.
+
+    It owns ignored regions likewise, and its scene's thumbnail is `thumbnails[thumbnail[i]]`.
+    """
 
     scene: Array
     window: Array
@@ -65,12 +73,33 @@ class ChipIndex:
     first_box: Array
     boxes: Array
     labels: Array
+    first_ignored: Array
+    ignored: Array
+    thumbnail: Array
+    thumbnails: Array
 
     def __len__(self) -> int:
         return len(self.shard)
 
     def truth(self, chip: int) -> Truth:
-        return Truth(self.boxes, self.labels)[self.first_box[chip] : self.first_box[chip + 1]]
+        ignored = self.ignored[self.first_ignored[chip] : self.first_ignored[chip + 1]]
+        return Truth(self.boxes, self.labels, ignored)[self.first_box[chip] : self.first_box[chip + 1]]
+
+    def sizes(self) -> Array:
+        """Each chip's width and height."""
+        return np.asarray(self.window[:, 2:] - self.window[:, :2], np.int64)
+
+    def chips_not_in(self, scenes: Array | None) -> Array:
+        """The numbers of the chips whose scenes are none of those with these thumbnails."""
+        seen = [] if scenes is None else list(thumbnails.copies(self.thumbnails, scenes))
+        return np.flatnonzero(~np.isin(self.thumbnail, seen))
+
+    def with_objects(self, chips: Array) -> Array:
+        return np.asarray(chips[np.diff(self.first_box)[chips] > 0])
+
+    def scenes_outside(self, chips: Array) -> int:
+        """How many scenes have a chip that is not one of these."""
+        return len(np.unique(np.delete(self.scene, chips)))
 
     def owners(self) -> Array:
         """Each box's chip."""
@@ -90,17 +119,21 @@ class Dataset:
     manifest: Manifest
 
     @staticmethod
-    def find(uri: str) -> Dataset | None:
+    def find(uri: str, manifest: str = MANIFEST) -> Dataset | None:
         """The data set at a folder or its manifest, or None if what is there is not one."""
         root = storage.parent(uri) if storage.name(uri) == MANIFEST else uri
-        location = storage.join(root, MANIFEST)
-        text = storage.read_text(location) if storage.exists(location) else ""
-        if '"satdet_dataset"' not in text:
+        location = storage.join(root, manifest)
+        if not storage.exists(location):
             return None
+        data = storage.read_whole(location)
+        is_own = b'"satdet_dataset"' in data
         try:
-            content = json.loads(text)
+            content = json.loads(data)
         except ValueError as error:
-            raise InputError(f"{location} is damaged ({error}). Delete it, and prepare the data set again.") from None
+            if is_own or storage.exists(storage.join(root, "indexes")):
+                raise DamagedError(f"{location} is damaged ({error}). Prepare the data set again.") from None
+        if not is_own:
+            return None
         require_format(location, content["satdet_dataset"], FORMAT)
         with validating(location):
             return Dataset(root, Manifest(**content))
@@ -108,8 +141,12 @@ class Dataset:
     @property
     def fingerprint(self) -> str:
         """A hash of all that training sees. It does not depend on where the data lies."""
-        content = self.manifest.model_dump_json(include={"classes", "preprocessing", "splits"})
+        splits = True if self.manifest.satdet_dataset == 1 else {"__all__": {"content"}}
+        content = self.manifest.model_dump_json(include={"classes": True, "preprocessing": True, "splits": splits})
         return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+    def files(self) -> list[StoredFile]:
+        return [stored for split in self.manifest.splits.values() for stored in (split.index, *split.shards)]
 
     def preprocessing(self, resize: int | None = None) -> Preprocessing:
         """With `resize`, the largest chip is scaled to that side and the others by the same factor."""
@@ -118,4 +155,9 @@ class Dataset:
 
     def index(self, split: str) -> ChipIndex:
         with self.manifest.splits[split].index.open(self.uri) as file:
-            return ChipIndex(**{field.name: np.asarray(file[field.name]) for field in fields(ChipIndex)})
+            stored = {name: np.asarray(values) for name, values in file.items()}
+        # Format 1 has no ignored regions and no thumbnails.
+        chips, side = len(stored["shard"]), thumbnails.SIDE
+        absent = {"first_ignored": np.zeros(chips + 1, np.int64), "ignored": no_regions()}
+        absent |= {"thumbnail": np.full(chips, -1), "thumbnails": np.zeros((0, side, side), np.float16)}
+        return ChipIndex(**absent | stored)

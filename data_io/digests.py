@@ -8,12 +8,18 @@ import json
 from functools import cache
 from pathlib import Path
 
+from detectors.structures import Array
+
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("data_io", "detectors", "ray_jobs")
 
 
 def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def array_digest(array: Array) -> str:
+    return hashlib.sha256(array.tobytes()).hexdigest()[:16]
 
 
 @cache

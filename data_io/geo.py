@@ -44,6 +44,11 @@ def offsets_km(places: Array, origin: Array, height_km: float) -> Array:
     return np.asarray(axes(places)[2] @ np.concatenate([east, north]).T * (radii + height_km))
 
 
+def distances_km(first: Array, second: Array) -> Array:
+    """Between nearby places, pair by pair, on a sphere."""
+    return np.asarray(MEAN_RADIUS_KM * np.linalg.norm(axes(first)[2] - axes(second)[2], axis=1))
+
+
 def polygon(corners: Ring) -> dict[str, Any]:
     """An RFC 7946 geometry: anticlockwise, cut at the antimeridian, and closed over a pole that it surrounds."""
     ring = [corners[0]]

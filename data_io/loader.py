@@ -11,7 +11,7 @@ import numpy as np
 
 from data_io.augment import DRAWS, Augmentation, Composer
 from data_io.cache import ShardCache
-from data_io.dataset import Dataset
+from data_io.dataset import ChipIndex, Dataset
 from data_io.preprocessing import Preprocessing
 from data_io.sampling import POOL_SHARDS, Amounts, EpochPlan, Sampler
 from data_io.shards import SHARD_BYTES, StoredFile
@@ -46,7 +46,10 @@ class ChipReader:
 
 
 class Loader:
-    """The samples depend on the seed, and not on ranks, threads or the cache."""
+    """The samples depend on the seed, and not on ranks, threads or the cache.
+
+    `seen` are the thumbnails of the scenes that the starting weights learned. They are not scored.
+    """
 
     def __init__(
         self,
@@ -60,15 +63,23 @@ class Loader:
         ranks: int = 1,
         threads: int = 1,
         held_out_pixels: int = HELD_OUT_PIXELS,
+        seen: Array | None = None,
     ) -> None:
         self.classes, self.threads = dataset.manifest.classes, threads
         self.readers = {split: ChipReader(dataset, split, preprocessing) for split in dataset.manifest.splits}
-        index = self.readers["train"].index
-        self.chip_sizes = box_ops.sides(index.window).astype(np.int64)
+        index, self.seen = self.readers["train"].index, seen
+        self.scored = {
+            split: _scored(own.index, index, seen) for split, own in self.readers.items() if split != "train"
+        }
+        self.chip_sizes = index.sizes()
         self.sampler = Sampler(index, preprocessing, augmentation, amounts, seed)
         self._composer = Composer(index, preprocessing.scale, augmentation)
         self._preprocessing, self._held_out_pixels = preprocessing, held_out_pixels
         self._seed, self._rank, self._ranks = seed, rank, ranks
+
+    def labelled(self, split: str) -> Array:
+        """The chips of a held-out split that are scored and hold an object."""
+        return self.readers[split].index.with_objects(self.scored[split])
 
     def steps(self, epoch: int) -> int:
         return self.sampler.steps(epoch)
@@ -122,16 +133,24 @@ class Loader:
         return self._composer.compose(plan.side, chips, focus, draws, self.sampler.batch(epoch))
 
     def held_out(self, split: str) -> Iterator[HeldOutBatch]:
-        count, size = len(self.readers[split].index), max(self._held_out_pixels // self._preprocessing.side**2, 1)
-        groups = [range(start, min(start + size, count)) for start in range(0, count, size)]
+        scored = self.scored.get(split, np.arange(len(self.readers[split].index))).tolist()
+        size = max(self._held_out_pixels // self._preprocessing.side**2, 1)
+        groups = [scored[start : start + size] for start in range(0, len(scored), size)]
         own = groups[self._rank :: self._ranks]
         return ahead((partial(self._held_out_batch, split, chips) for chips in own), self.threads)
 
-    def _held_out_batch(self, split: str, chips: range) -> HeldOutBatch:
+    def _held_out_batch(self, split: str, chips: list[int]) -> HeldOutBatch:
         read = [self.readers[split][chip] for chip in chips]
         images, extents = self._preprocessing.framed([chip.pixels for chip in read])
         truths = [
-            Truth(box_ops.move(truth.boxes, Window.around(pixels), extent), truth.labels)
+            truth.mapped(partial(box_ops.move, source=Window.around(pixels), target=extent))
             for (pixels, truth), extent in zip(read, extents, strict=True)
         ]
         return HeldOutBatch(images, truths, chips, extents)
+
+
+def _scored(held_out: ChipIndex, training: ChipIndex, seen: Array | None) -> Array:
+    """Copies of training scenes are left out too, unless they are all there is: then that score was asked for."""
+    unseen = held_out.chips_not_in(seen)
+    new = np.intersect1d(unseen, held_out.chips_not_in(training.thumbnails))
+    return new if len(held_out.with_objects(new)) else unseen

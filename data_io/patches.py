@@ -25,17 +25,19 @@ def export_patches(granules: Iterable[str], out: str) -> tuple[int, Dropped]:
         with open_scene(uri) as scene:
             if not scene.night_band:
                 raise InputError(f"{uri} is not a VIIRS Day/Night Band file. Other imagery is labelled as it is.")
+            windows = granule_patches(scene.extent)
+            places = [storage.join(out, f"{patch_stem(uri, window.left, window.top)}.png") for window in windows]
+            if storage.stem(uri) not in known and (taken := storage.existing(places)):
+                raise InputError(f"{next(iter(taken))} exists, and {listing} doesn't list it. Choose another --out.")
             known[storage.stem(uri)] = uri
             storage.write_bytes(listing, json.dumps({"granules": sorted(known.values())}, indent=1).encode())
-            for window in granule_patches(scene.extent):
+            for window, place in zip(windows, places, strict=True):
                 pixels = scene.read(window)
                 if not pixels.count():
                     dropped.add("patches with no valid pixel", uri)
                     continue
                 image = pictures.as_image(STRETCH.apply(pixels), STRETCH)
-                storage.write_bytes(
-                    storage.join(out, f"{patch_stem(uri, window.left, window.top)}.png"), pictures.png(image)
-                )
+                storage.write_bytes(place, pictures.png(image))
                 count += 1
     if not count:
         raise InputError(

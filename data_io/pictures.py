@@ -7,9 +7,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from data_io.dataset import Dataset
+from data_io.ownership import SOFTWARE
 from data_io.shards import read_chips
 from data_io.stretch import Stretch
 from detectors import boxes as box_ops
@@ -55,10 +56,8 @@ class Overview:
         self.image = Image.new("RGB", self._whole[2:])
 
     def place(self, window: Window) -> Window:
-        """Where a window of the scene lies in the picture. It is never empty."""
-        left, top, right, bottom = box_ops.move(np.array([window]), self._extent, self._whole)[0].tolist()
-        left, top = min(round(left), self._whole.right - 1), min(round(top), self._whole.bottom - 1)
-        return Window(left, top, max(round(right), left + 1), max(round(bottom), top + 1))
+        """Where a window of the scene lies in the picture."""
+        return box_ops.move_window(window, self._extent, self._whole)
 
     def add(self, window: Window, image: Image.Image) -> None:
         place = self.place(window)
@@ -89,12 +88,14 @@ def sheet(
         picture.paste(image, (number % columns * width, number // columns * height))
     for label, place in enumerate(places):
         ImageDraw.Draw(picture).text(place, classes[label], colours[label % len(colours)], font)
-    return png(picture)
+    return png(picture, SOFTWARE)
 
 
-def png(image: Image.Image) -> bytes:
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG", compress_level=1)
+def png(image: Image.Image, software: str | None = None) -> bytes:
+    buffer, texts = io.BytesIO(), PngImagePlugin.PngInfo()
+    if software:
+        texts.add_text("Software", software)
+    image.save(buffer, "PNG", compress_level=1, pnginfo=texts)
     return buffer.getvalue()
 
 

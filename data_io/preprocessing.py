@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
-from data_io.scenes.base import RawPixels
+from data_io.imagery import Imagery, Layout
+from data_io.scenes.adjusted import adjusted
+from data_io.scenes.base import RawPixels, Scene
 from data_io.stretch import Stretch
 from detectors.errors import InputError
 from detectors.structures import COARSEST_STRIDE, Array, Window
@@ -18,7 +20,10 @@ _REMEDY = "Pass imagery like its training data, or fine-tune it with init=."
 
 
 class Preprocessing(BaseModel):
-    """A window of up to `window` px a side is stretched, scaled by `scale`, and padded to a square of `side`."""
+    """A window of up to `window` px a side is stretched, scaled by `scale`, and padded to a square of `side`.
+
+    `imagery` is None in data sets and weights of format 1.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -28,6 +33,7 @@ class Preprocessing(BaseModel):
     window: PositiveInt
     scale: PositiveFloat = 1.0
     variable: str | None = None
+    imagery: Imagery | None = Field(None, exclude_if=lambda imagery: imagery is None)
 
     @property
     def side(self) -> int:
@@ -39,20 +45,34 @@ class Preprocessing(BaseModel):
         side = self.model_copy(update={"window": window}).side
         return self.model_copy(update={"window": min(max(int(side / self.scale), window), self.window)})
 
-    def stretched(self, pixels: RawPixels, source: str) -> Array:
-        """(bands, height, width). Among 8-bit images, grey and colour-coded grey stand for each other."""
+    def comparable(self, scene: Scene, pixel_size: float | None = None) -> tuple[Scene, list[str]]:
+        """The scene as training would have read it, and what that changed. `pixel_size` overrides the scene's own."""
+        alpha = self.imagery.alpha if self.imagery else None
+        if scene.alpha and scene.bands + (scene.alpha == "mask") == self.bands:
+            alpha = "band"
+        elif scene.alpha and alpha == "band":
+            alpha = None
+        if self.imagery is None:  # such weights learned from stored numbers, and from a TIFF's first page
+            return scene.reinterpreted(alpha, stored=True), []
+        scene = scene.reinterpreted(alpha) if alpha and alpha != scene.alpha else scene
+        size = (pixel_size, pixel_size) if pixel_size else scene.pixel_size if self.imagery.finest else None
+        layout = Layout(scene.names, scene.units, scene.extent[2:], size)
+        adjustment = self.imagery.adjustment(scene.uri, layout)
+        return adjusted(scene, *adjustment), adjustment.changes(layout)
+
+    def require_kind(self, pixels: RawPixels, source: str) -> None:
+        """Among 8-bit images, grey and colour-coded grey stand for each other."""
         if self.stretch.kind != "viirs" and (pixels.dtype == np.uint8) != self.eight_bit:
             depth = "8-bit" if self.eight_bit else "deeper"
             raise InputError(f"{source} holds {pixels.dtype} values, but the model learned {depth} imagery. {_REMEDY}")
-        if (
-            self.stretch.kind == "byte"
-            and {len(pixels), self.bands} == {1, 3}
-            and (pixels.data == pixels.data[0]).all()
-        ):
-            pixels = pixels[[0] * self.bands]
-        if len(pixels) != self.bands:
+        may_be_grey = self.stretch.kind == "byte" and {len(pixels), self.bands} == {1, 3}
+        if len(pixels) != self.bands and not (may_be_grey and (pixels.data == pixels.data[0]).all()):
             raise InputError(f"{source} has {len(pixels)} band(s), but the model takes {self.bands}. {_REMEDY}")
-        return self.stretch.apply(pixels)
+
+    def stretched(self, pixels: RawPixels, source: str) -> Array:
+        """(bands, height, width)."""
+        self.require_kind(pixels, source)
+        return self.stretch.apply(pixels if len(pixels) == self.bands else pixels[[0] * self.bands])
 
     def blank(self, count: int, side: int | None = None) -> Array:
         return np.zeros((count, self.bands, side or self.side, side or self.side), self.stretch.dtype)

@@ -83,7 +83,8 @@ class Sampler:
     def plan(self, epoch: int) -> EpochPlan:
         random = np.random.default_rng([self._seed, epoch])
         side, total = self.side(epoch), self.steps(epoch) * self.batch(epoch)
-        shards = random.permutation(self._index.shard.max() + 1)
+        # From a stream of its own, so that a data set that fits in one pool trains the same however it is sharded.
+        shards = np.random.default_rng([self._seed, epoch, 2]).permutation(self._index.shard.max() + 1)
         pools = np.array_split(shards, math.ceil(len(shards) / POOL_SHARDS))
         members = [np.flatnonzero(np.isin(self._index.shard, pool)) for pool in pools]
         ends = np.cumsum([len(chips) for chips in members]) * total // len(self._index)

@@ -1,7 +1,8 @@
-"""The `data.*` settings."""
+"""The `data.*` settings, and the folders of the bundled configurations and of the cache."""
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -13,13 +14,22 @@ CONFIGS = Path(__file__).parents[1] / "configs"
 LabelFormat = Literal["yolo", "voc", "coco", "dota", "xview"]
 
 
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "satdet"
+    return Path(os.path.abspath(os.path.expanduser(os.environ.get("SATDET_CACHE") or default)))
+
+
 class DataSettings(BaseModel):
     """None means that the value is taken from the data."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     labels: LabelFormat | None = None
+    label_frame: Literal["image", "stated"] | None = None
+    sixth_column: Literal["confidence"] | None = None
     variable: str | None = None
+    alpha: Literal["mask", "band"] | None = None
+    pixel_size: PositiveFloat | Literal["native"] | None = None
     classes: dict[str, tuple[str, ...]] | None = Field(None, min_length=1)
     max_side: PositiveFloat | None = None
     tile: int | None = Field(None, ge=64, le=4096)

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from data_io import storage
 from data_io.scenes.base import RawPixels
-from detectors.errors import InputError
+from detectors.errors import DamagedError
 from detectors.structures import Array
 
 SHARD_BYTES = 32 * 2**20
@@ -35,13 +35,16 @@ class StoredFile(BaseModel):
         storage.write_bytes(storage.join(root, stored.path), data)
         return stored
 
+    def matches(self, data: bytes) -> bool:
+        return hashlib.sha256(data).hexdigest() == self.sha256
+
     def open(self, root: str) -> h5py.File:
         uri = storage.join(root, self.path)
         for _ in range(FETCH_ATTEMPTS):
             data = storage.read_bytes(uri)
-            if hashlib.sha256(data).hexdigest() == self.sha256:
+            if self.matches(data):
                 return h5py.File(io.BytesIO(data), "r")
-        raise InputError(f"{uri} does not match its checksum. Delete it, and prepare the data set again.")
+        raise DamagedError(f"{uri} does not match its checksum. Delete it, and prepare the data set again.")
 
 
 class ShardWriter:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import errno
 import os
 import posixpath
+import shutil
 import tempfile
-import uuid
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -17,6 +18,7 @@ import tenacity
 from filelock import FileLock
 from fsspec.implementations.local import LocalFileSystem
 
+from data_io.atomic import clear_partial_files, replacing
 from detectors.errors import InputError, UnreachableError
 
 MAX_TEXT_BYTES = 64 * 2**20
@@ -97,6 +99,8 @@ def _access(verb: str, uri: str) -> Iterator[tuple[Any, str]]:
     try:
         yield filesystem(uri)
         _answered.add(_store(uri))
+    except InputError:
+        raise
     except FileNotFoundError as error:
         raise InputError(f"{uri} does not exist." if verb == "read" else f"Cannot {verb} {uri}: {error}") from None
     except Exception as error:  # each back end has its own classes, and botocore's are not OSErrors
@@ -172,10 +176,24 @@ def write_bytes(uri: str, data: bytes) -> None:
         if is_local(uri):
             with replacing(Path(path)) as stream:
                 stream.write(data)
-                stream.flush()
-                os.fsync(stream.fileno())
         else:
             fs.pipe_file(path, data)
+
+
+@contextmanager
+def writing(uri: str) -> Iterator[IO[bytes]]:
+    """Like `write_bytes`, for content that need not fit in memory."""
+    with _access("write", uri), replacing(Path(uri)) if is_local(uri) else tempfile.NamedTemporaryFile() as stream:
+        yield stream
+        if not is_local(uri):
+            stream.flush()
+            _upload(uri, stream.name)
+
+
+@_patient
+def _upload(uri: str, local: str) -> None:
+    with _access("write", uri) as (fs, path):
+        fs.put_file(local, path)
 
 
 @_patient
@@ -199,8 +217,28 @@ def write_once(uri: str, data: bytes) -> None:
 def remove(uri: str) -> None:
     """A file or a folder that satdet named, if it is there."""
     with _access("remove", uri) as (fs, path):
-        if fs.exists(path):
-            fs.rm(path, recursive=True)
+        if is_local(uri) and os.path.isdir(path):
+            shutil.rmtree(path)
+        elif fs.exists(path):
+            for each in fs.find(path):  # `rm` would read the name as a pattern
+                fs.rm_file(each)
+
+
+@_patient
+def move(uri: str, target: str) -> None:
+    """Renames a file within its store, replacing the target."""
+    with _access("write", uri) as (fs, path):
+        if is_local(uri):
+            os.replace(uri, target)
+        else:
+            fs.cp_file(path, filesystem(target)[1])
+            fs.rm_file(path)
+
+
+def clear_leftovers(folder: str) -> None:
+    """Removes the unfinished files that killed processes left under one of satdet's folders."""
+    if is_local(folder):
+        clear_partial_files(Path(folder), recursive=True)
 
 
 def require_store(uri: str) -> None:
@@ -222,25 +260,35 @@ def require_writable(uri: str) -> None:
                 raise IsADirectoryError(errno.EISDIR, "It is a folder")
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A local file that appears under its name only when it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as stream:
-            yield stream
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 @_patient
 def children(folder: str) -> list[str]:
     """What lies directly in a folder, or nothing if there is no such folder."""
     with _access("read", folder) as (fs, path):
         entries = fs.ls(path, detail=False) if fs.exists(path) else []
     return sorted(join(folder, name(entry.rstrip("/"))) for entry in entries if entry.rstrip("/") != path)
+
+
+def existing(uris: Iterable[str]) -> dict[str, File]:
+    """Those of the files that exist. In object storage that takes one listing for each folder."""
+    wanted, found = defaultdict[str, set[str]](set), {}
+    for uri in uris:
+        if not is_local(uri):
+            wanted[parent(uri)].add(name(uri))
+        elif os.path.isfile(uri):
+            found[uri] = _local_file(uri)
+    for folder, names in wanted.items():
+        listed = _starting_with(folder, os.path.commonprefix(list(names)))  # noqa: RUF071
+        found |= {file.uri: file for file in listed if name(file.uri) in names}
+    return found
+
+
+@_patient
+def _starting_with(folder: str, prefix: str) -> list[File]:
+    # A role may be allowed to read a file and not to list its folder.
+    with _access("read", folder) as (fs, path), suppress(FileNotFoundError, PermissionError):
+        listed = fs.find(path, maxdepth=1, prefix=prefix, detail=True)
+        return [_remote_file(join(folder, name(key)), info) for key, info in listed.items()]
+    return []
 
 
 @_patient

@@ -1,19 +1,32 @@
-"""Findings as CSV, GeoJSON and COCO results."""
+"""Detected objects as CSV, GeoJSON and COCO results, a few thousand at a time."""
 
 from __future__ import annotations
 
 import csv
 import io
 import json
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import batched, chain
 from typing import Any, NamedTuple
 
 from data_io import geo, storage
-from data_io.findings import Finding, Found
+from data_io.findings import ROWS_AT_ONCE, WAVE, Found
 
 BOX = ("x_min", "y_min", "x_max", "y_max")
-WAVE = ("wavelength_km", "wavelength_px", "orientation", "height_km")
+BEGINNINGS = {
+    ".geojson": re.compile(
+        rb'{"type": "FeatureCollection", "features": \[\n'
+        rb'(\n?]}|{"type": "Feature", "geometry": .*, "properties": {"scene": )'
+    ),
+    ".csv": re.compile(rb"scene,class,score,x_min,y_min,x_max,y_max(,lon,lat)?(,%s)?\r\n" % ",".join(WAVE).encode()),
+    ".json": re.compile(rb'\[\n(]|{"image_id": .*, "category_id": .*, "bbox": .*, "score": [-.\de]+}[,\n])'),
+}
+"""How each format starts when satdet writes it."""
+
+type Objects = Iterable[tuple[str, Found]]
+"""Each with its scene's location."""
 
 
 class CocoIds(NamedTuple):
@@ -31,47 +44,51 @@ def properties(scene: str, found: Found) -> dict[str, Any]:
     return values | {key: round(value, 4) for key in WAVE if (value := getattr(found, key)) is not None}
 
 
-def to_csv(findings: Sequence[Finding], waves: bool = False) -> bytes:
-    """The `lon` and `lat` columns are there if any scene is on the map."""
-    mapped = any(finding.on_map for finding in findings)
+def to_csv(objects: Objects, mapped: bool, waves: bool) -> Iterator[bytes]:
     text = io.StringIO()
     writer = csv.DictWriter(text, ["scene", "class", "score", *BOX, *("lon", "lat") * mapped, *WAVE * waves])
     writer.writeheader()
-    for finding in findings:
-        scene = as_text(finding.scene)
-        writer.writerows(properties(scene, found) | {"class": as_text(found.name)} for found in finding.objects)
-    return text.getvalue().encode(errors="replace")
+    for batch in chain([()], batched(objects, ROWS_AT_ONCE)):
+        writer.writerows(properties(as_text(scene), found) | {"class": as_text(found.name)} for scene, found in batch)
+        yield text.getvalue().encode(errors="replace")
+        text.seek(0)
+        text.truncate()
 
 
-def to_geojson(findings: Sequence[Finding]) -> bytes:
+def to_geojson(objects: Objects) -> Iterator[bytes]:
     """An object that is not on the map has a null geometry, as RFC 7946 provides."""
     features = (
         {
             "type": "Feature",
             "geometry": geo.polygon(found.corners) if found.corners else None,
-            "properties": properties(finding.scene, found),
+            "properties": properties(scene, found),
         }
-        for finding in findings
-        for found in finding.objects
+        for scene, found in objects
     )
-    return ('{"type": "FeatureCollection", "features": [\n' + ",\n".join(map(json.dumps, features)) + "\n]}\n").encode()
+    return _json_lines(b'{"type": "FeatureCollection", "features": [', features, b"]}")
 
 
-def to_coco(findings: Sequence[Finding], ids: CocoIds) -> bytes:
+def to_coco(objects: Objects, ids: CocoIds) -> Iterator[bytes]:
     """Classes that `ids` lacks are left out."""
-    results = [
+    results = (
         {
-            "image_id": ids.images[finding.scene],
+            "image_id": ids.images[scene],
             "category_id": ids.categories[found.name],
             "bbox": [round(value, 3) for value in (left, top, right - left, bottom - top)],
             "score": round(found.score, 6),
         }
-        for finding in findings
-        for found in finding.objects
+        for scene, found in objects
         if found.name in ids.categories
         for left, top, right, bottom in [found.box]
-    ]
-    return json.dumps(results).encode()
+    )
+    return _json_lines(b"[", results, b"]")
+
+
+def _json_lines(opening: bytes, items: Iterable[object], closing: bytes) -> Iterator[bytes]:
+    yield opening
+    for number, batch in enumerate(batched(items, ROWS_AT_ONCE)):
+        yield (b",\n" if number else b"\n") + ",\n".join(map(json.dumps, batch)).encode()
+    yield b"\n" + closing + b"\n"
 
 
 def own_ids(scenes: Sequence[str], classes: Sequence[str]) -> CocoIds:

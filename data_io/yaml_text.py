@@ -19,6 +19,14 @@ class _TextLoader(yaml.BaseLoader):
     def construct_scalar(self, node: Any) -> Any:
         return None if node.style is None and node.value in ("", "~", "null") else node.value
 
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        mapping, seen = super().construct_mapping(node, deep), set()
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.YAMLError(f"the key {key.value} is written twice, again at line {key.start_mark.line + 1}")
+            seen.add(key.value)
+        return mapping
+
 
 def parse_yaml(text: str) -> Any:
     """Every scalar stays text but null, so that a class named `no` is not False and `010` is not eight."""

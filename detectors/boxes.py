@@ -7,7 +7,7 @@ import numpy as np
 from detectors.structures import Array, Truth, Window
 
 MIN_VISIBLE = 0.3
-"""A box that an edge cuts is kept if this share of it is left."""
+"""A box that an edge cuts is an object if this share of it is left, and otherwise an ignored region."""
 
 
 def sides(boxes: Array) -> Array:
@@ -43,16 +43,32 @@ def paired_iou(first: Array, second: Array) -> Array:
     return np.asarray(shared / np.maximum(sides(first).prod(axis=1) + sides(second).prod(axis=1) - shared, 1e-12))
 
 
+def shares_inside(boxes: Array, regions: Array) -> Array:
+    """(n, 4), (m, 4) -> (n, m): how much of each box lies in each region."""
+    low, high = np.maximum(boxes[:, None, :2], regions[:, :2]), np.minimum(boxes[:, None, 2:], regions[:, 2:])
+    return np.asarray((high - low).clip(0).prod(axis=2) / np.maximum(sides(boxes).prod(axis=1), 1e-12)[:, None])
+
+
 def move(boxes: Array, source: Window, target: Window) -> Array:
     """The boxes under the shift and scaling that lays `source` on `target`."""
     scale = np.array([target.width / source.width, target.height / source.height] * 2)
     return np.asarray((boxes - np.array(source[:2] * 2)) * scale + target[:2] * 2, np.float32)
 
 
+def move_window(window: Window, source: Window, target: Window) -> Window:
+    """As `move` does, to whole pixels of `target`. It is never empty."""
+    if source == target:
+        return window
+    left, top, right, bottom = move(np.array([window]), source, target)[0].tolist()
+    left, top = min(round(left), target.right - 1), min(round(top), target.bottom - 1)
+    return Window(left, top, max(round(right), left + 1), max(round(bottom), top + 1))
+
+
 def visible_in(truth: Truth, window: Window) -> Truth:
-    """The objects that show enough of themselves in `window`, clipped to it."""
-    clipped, visible = cut_by(truth.boxes, np.array([window]))
-    return Truth(clipped, truth.labels)[visible]
+    """What lies in `window`, clipped to it. Objects that show too little of themselves become ignored regions."""
+    _, visible = cut_by(truth.boxes, np.array([window]))
+    inside = truth.ignoring(~visible).mapped(lambda boxes: clip(boxes, window))
+    return Truth(inside.boxes, inside.labels, inside.ignored[has_area(inside.ignored[:, :4])])
 
 
 def cut_by(boxes: Array, frames: Array) -> tuple[Array, Array]:

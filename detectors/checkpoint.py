@@ -10,7 +10,7 @@ from torch import Tensor
 from detectors import tensor_file
 from detectors.training.history import EpochRecord
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)

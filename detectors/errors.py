@@ -14,6 +14,10 @@ class UnreachableError(InputError):
     """A store that does not answer. The same call may work later."""
 
 
+class DamagedError(InputError):
+    """A stored file that is cut off, or that does not match its checksum."""
+
+
 class RunError(Exception):
     """A run that started and could not finish."""
 

@@ -41,7 +41,10 @@ class Views(NamedTuple):
 
 @dataclass(frozen=True)
 class Samples:
-    """The whole batches of several steps. `owners` is each box's image, counted through all the steps, in order."""
+    """The whole batches of several steps. `owners` is each box's image, counted through all the steps, in order.
+
+    In place of a class, each of the truth's ignored regions has its image. The loss ignores them for every class.
+    """
 
     canvas: Canvas
     views: Views

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,13 @@ type Array = NDArray[Any]
 
 COARSEST_STRIDE = 32
 """The sides of a network's input are multiples of this."""
+
+
+ANY_CLASS = -1
+
+
+def no_regions() -> Array:
+    return np.zeros((0, 5), np.float32)
 
 
 class Window(NamedTuple):
@@ -43,22 +50,38 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Truth:
-    """The labelled objects of one image: boxes (n, 4) and class numbers (n,)."""
+    """The labelled objects of one image: boxes (n, 4) and class numbers (n,).
+
+    `ignored` (m, 5) are regions that are neither an object nor background: a box, and its class or ANY_CLASS.
+    """
 
     boxes: Array
     labels: Array
+    ignored: Array = field(default_factory=no_regions)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, which: Array | slice) -> Truth:
-        return Truth(self.boxes[which], self.labels[which])
+        """Some of the objects, with all the ignored regions."""
+        return Truth(self.boxes[which], self.labels[which], self.ignored)
+
+    def ignoring(self, which: Array) -> Truth:
+        """With the marked objects turned into ignored regions."""
+        regions = np.column_stack([self.boxes[which], self.labels[which]]).astype(self.boxes.dtype)
+        return Truth(self.boxes[~which], self.labels[~which], np.concatenate([self.ignored, regions]))
+
+    def mapped(self, change: Callable[[Array], Array]) -> Truth:
+        """With a change to every box, those of the ignored regions too."""
+        regions = np.hstack([change(self.ignored[:, :4]), self.ignored[:, 4:]])
+        return Truth(change(self.boxes), self.labels, regions)
 
     @staticmethod
     def join(parts: Sequence[Truth]) -> Truth:
         return Truth(
             np.concatenate([np.zeros((0, 4), np.float32), *(part.boxes for part in parts)]),
             np.concatenate([np.zeros(0, np.int64), *(part.labels for part in parts)]),
+            np.concatenate([no_regions(), *(part.ignored for part in parts)]),
         )
 
 

@@ -1,7 +1,8 @@
-"""Safetensors with a versioned JSON header: the container of weights and checkpoints. Reading runs no code."""
+"""Safetensors with a versioned JSON header and a checksum: the container of weights and checkpoints."""
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from detectors.errors import InputError, require_format
+from detectors.errors import DamagedError, InputError, require_format
 
 
 def pack(kind: str, version: int, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> bytes:
@@ -20,22 +21,35 @@ def pack(kind: str, version: int, tensors: Mapping[str, Tensor], header: Mapping
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).contiguous()
         for name, tensor in tensors.items()
     }
-    return safetensors.torch.save(dense, {"satdet": json.dumps({"kind": kind, "format": version, **header})})
+    fields = {"kind": kind, "format": version, **header}
+    checksum = _checksum(fields, dense)
+    return safetensors.torch.save(dense, {"satdet": json.dumps({**fields, "sha256": checksum})})
 
 
 def unpack(kind: str, version: int, data: bytes, source: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Format 1 has no checksum."""
     try:
         tensors = safetensors.torch.load(data)
-    except SafetensorError as error:
-        raise InputError(
+        # The library reads metadata only from a path. The format is a little-endian length, then JSON.
+        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
+        header = json.loads(metadata.get("satdet", "{}"))
+    except (SafetensorError, ValueError) as error:
+        raise DamagedError(
             f"{source} is cut off, or is not a satdet {kind} file ({error}). Pickled .pt files are never loaded."
         ) from None
-    # The library reads metadata only from a path. The format is a little-endian length, then JSON.
-    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
-    header = json.loads(metadata.get("satdet", "{}"))
-    found = header.pop("kind", None)
-    if found != kind:
+    if (found := header.get("kind")) != kind:
         holds = f"a {found}" if found else "tensors from another tool"
         raise InputError(f"{source} holds {holds}. Pass the {kind}.safetensors of a satdet run.")
-    require_format(source, header.pop("format"), version)
-    return tensors, header
+    require_format(source, header["format"], version)
+    checksum = header.pop("sha256", None)
+    if (checksum or header["format"] > 1) and checksum != _checksum(header, tensors):
+        raise DamagedError(f"{source} does not match its checksum. Copy it again, or repeat the command that made it.")
+    return tensors, {key: value for key, value in header.items() if key not in ("kind", "format")}
+
+
+def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    checksum = hashlib.sha256(json.dumps(header).encode())
+    for name in sorted(tensors):
+        checksum.update(name.encode())
+        checksum.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    return checksum.hexdigest()

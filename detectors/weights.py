@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from pydantic import BaseModel, Field, PositiveInt
 
 from detectors import tensor_file
@@ -12,8 +13,10 @@ from detectors.build import build_model
 from detectors.errors import InputError, validating
 from detectors.model import Detector
 from detectors.spec import ModelSpec
+from detectors.structures import Array
 
-FORMAT = 1
+FORMAT = 2
+SCENES = "satdet.scenes"
 
 
 class WeightsHeader(BaseModel):
@@ -34,20 +37,27 @@ class WeightsHeader(BaseModel):
 
 @dataclass(frozen=True)
 class Weights:
+    """`scenes` are the data side's thumbnails of the scenes that they were trained on, or None if that isn't known."""
+
     model: Detector
     header: WeightsHeader
+    scenes: Array | None = None
 
     def to_bytes(self) -> bytes:
-        return tensor_file.pack("weights", FORMAT, self.model.state_dict(), self.header.model_dump(mode="json"))
+        scenes = {} if self.scenes is None else {SCENES: torch.tensor(self.scenes)}
+        return tensor_file.pack(
+            "weights", FORMAT, self.model.state_dict() | scenes, self.header.model_dump(mode="json")
+        )
 
     @staticmethod
     def from_bytes(data: bytes, source: str) -> Weights:
         tensors, fields = tensor_file.unpack("weights", FORMAT, data, source)
         with validating(source):
             header = WeightsHeader(**fields)
+        scenes = tensors.pop(SCENES, None)
         model = build_model(header.spec, header.bands, len(header.classes))
         try:
             model.load_state_dict(tensors)
         except RuntimeError:
             raise InputError(f"{source}: its tensors don't fit the model that its header describes.") from None
-        return Weights(model.eval(), header)
+        return Weights(model.eval(), header, None if scenes is None else scenes.numpy())

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from data_io import storage
-from data_io.preparation.cutting import Job, run_job
+from data_io.preparation.records import Job, run_job
 from detectors.errors import InputError, RunError
 from detectors.hardware import DeviceKind, Hardware, Precision
 from ray_jobs.garbage import collect_less

@@ -179,11 +179,14 @@ def _data(given: dict[str, Any]) -> dict[str, Any]:
 def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for section, content in nested.items():
-        flat |= (
+        own = (
             {f"{section}.{key}": value for key, value in content.items()}
             if isinstance(content, dict)
             else {section: content}
         )
+        if twice := sorted(own.keys() & flat.keys()):
+            raise InputError(f"{twice[0]} is written twice in one file. Keep one of them.")
+        flat |= own
     return flat
 
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from data_io import storage
-from data_io.cache import cache_folder
 from data_io.digests import digest
-from data_io.settings import DataSettings
+from data_io.settings import DataSettings, cache_folder
 from detectors.errors import InputError
 from ray_jobs.runs import Folder, Run
 

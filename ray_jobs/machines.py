@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from data_io.cache import cache_folder
+from data_io.settings import cache_folder
 from detectors.errors import InputError
 from ray_jobs.experiment import Experiment
 

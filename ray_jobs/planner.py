@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from data_io import storage
-from data_io.dataset import Dataset
+from data_io.dataset import FIRST_MANIFEST, Dataset
 from detectors.errors import InputError
+from detectors.structures import Array
 from detectors.weights import Weights
 from ray_jobs.batching import settled
 from ray_jobs.datasets import dataset_for_training
@@ -24,6 +25,7 @@ from ray_jobs.plan import Plan, Start
 from ray_jobs.provenance import commit
 from ray_jobs.runs import Description, Run
 from ray_jobs.scan import read_weights, weights_file
+from ray_jobs.terminal import say
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Planned:
 
     def describe(self) -> None:
         """Writes the run's description, unless it has one."""
+        storage.clear_leftovers(self.run.uri)
         if self.run.read(Description) is not None:
             return
         experiment, plan, manifest = self.experiment, self.plan, self.plan.dataset.manifest
@@ -58,7 +61,10 @@ class Planned:
             raise InputError(f"There is no run {run.uri}. Give --resume the name of a run, and --home its home.")
         # Runs that record one batch used it for whole chips too.
         recorded = {"recipe.full_size_batch": description.parameters["recipe.batch"], **description.parameters}
-        differing = {key: recorded[key] for key, value in self.plan.parameters().items() if recorded[key] != value}
+        plan, first = self.plan, Dataset.find(self.plan.dataset.uri, FIRST_MANIFEST)
+        if first and first.fingerprint == recorded["data.fingerprint"]:  # it has since been prepared in a newer format
+            plan = replace(plan, dataset=first, preprocessing=first.preprocessing(self.experiment.data.resize))
+        differing = {key: recorded[key] for key, value in plan.parameters().items() if recorded[key] != value}
         if "data.fingerprint" in differing:
             raise InputError(
                 f"Run {run.name} learned from other data: {description.source}, as it was then. "
@@ -69,7 +75,7 @@ class Planned:
         if differing:
             settings = (f"{key}={as_written(value)}" for key, value in differing.items())
             raise InputError(f"Run {run.name} has other settings. To resume it, add {shlex.join(settings)}")
-        return replace(self, run=run)
+        return replace(self, plan=plan, run=run)
 
 
 class Planner:
@@ -80,6 +86,7 @@ class Planner:
         self._machines: dict[object, Machines] = {}
         self._datasets: dict[str, Dataset] = {}
         self._recipes: dict[object, Recipe] = {}
+        self._checked: set[object] = set()
 
     def machines(self, experiment: Experiment) -> Machines:
         """Refuses what these machines can never give."""
@@ -95,11 +102,14 @@ class Planner:
         return machines
 
     def plan(self, experiment: Experiment) -> Planned:
-        machines, start = self.machines(experiment), self._start(experiment)
+        machines, (start, seen) = self.machines(experiment), self._start(experiment)
         key = experiment.data.model_dump_json(exclude_unset=True, exclude={"resize"})
         if key not in self._datasets:
             self._datasets[key] = dataset_for_training(self.data, experiment.data, self.home, self.on_cluster)
         dataset, workers = self._datasets[key], machines.workers(experiment)
+        if start and (key, start) not in self._checked:
+            _require_unseen_scenes(dataset, start, seen)
+            self._checked.add((key, start))
         preprocessing = dataset.preprocessing(experiment.data.resize)
         choice = key, experiment.recipe, preprocessing.scale, workers, machines.hardware.kind
         if choice not in self._recipes:
@@ -120,22 +130,38 @@ class Planner:
         )
         return Planned(experiment, plan, self.home.run(plan.name()), machines)
 
-    def _start(self, experiment: Experiment) -> Start | None:
+    def _start(self, experiment: Experiment) -> tuple[Start | None, Array | None]:
+        """With the thumbnails of the scenes that it was trained on."""
         if experiment.init is None:
-            return None
+            return None, None
         uri = weights_file(experiment.init)
         if self.on_cluster:
             from ray_jobs.cluster import require_shared
 
             require_shared(uri)
         data = read_weights(uri)
+        weights = Weights.from_bytes(data, uri)
         wanted, held = (
-            spec.model_dump(mode="json", exclude={"anchors"})
-            for spec in (experiment.model, Weights.from_bytes(data, uri).header.spec)
+            spec.model_dump(mode="json", exclude={"anchors"}) for spec in (experiment.model, weights.header.spec)
         )
         if differing := [f"model.{key}={value}" for key, value in held.items() if wanted[key] != value]:
             raise InputError(f"{uri} is another architecture. To fine-tune it, pass {' '.join(differing)}.")
-        return Start(uri, hashlib.sha256(data).hexdigest())
+        return Start(uri, hashlib.sha256(data).hexdigest()), weights.scenes
+
+
+def _require_unseen_scenes(dataset: Dataset, start: Start, seen: Array | None) -> None:
+    if seen is None:
+        say(f"{start.uri} is from before weights recorded their scenes, so those that it learned cannot be left out.")
+    for split in sorted(dataset.manifest.splits.keys() - {"train"}) if seen is not None else ():
+        index = dataset.index(split)
+        unseen = index.chips_not_in(seen)
+        if split == "val" and not len(index.with_objects(unseen)):
+            raise InputError(
+                f"{start.uri} was trained on every labelled validation scene, so none is left to score. "
+                "Label new scenes for validation, or use the splits that those weights were trained with."
+            )
+        if count := index.scenes_outside(unseen):
+            say(f"Left out of the score: {count:,} {split} scene(s) that {start.uri} was trained on.")
 
 
 @contextmanager

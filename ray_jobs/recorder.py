@@ -52,6 +52,8 @@ class Recorder:
         try:
             require_claim(self._run, self._token)
             if data:
+                if storage.exists(self._run.checkpoint):
+                    storage.move(self._run.checkpoint, self._run.earlier_checkpoint)
                 storage.write_bytes(self._run.checkpoint, data)
             self._run.write(history)
             self._saved = len(history.epochs)

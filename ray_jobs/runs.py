@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from data_io import storage
-from detectors.errors import InputError, require_format, validating
+from detectors.errors import DamagedError, require_format, validating
 from detectors.evaluation.metrics import Metrics
 from detectors.training.history import EpochRecord
 
@@ -66,13 +68,18 @@ class History(Record):
 
 
 class Result(Record):
-    """Written last: a run is done when it has one. `metrics` are those of the weights, on `split`."""
+    """Written last: a run is done when it has one. `metrics` are those of the weights, on `split`.
+
+    `seen_scenes` were left out of them, because they copy scenes that the weights were trained on.
+    """
 
     metrics: Metrics
     split: Literal["val", "test"]
     epoch: int
     resumed_from_epoch: int
     images_per_second: float
+    seen_scenes: int = 0
+    weights_sha256: str | None = None
 
 
 @dataclass(frozen=True)
@@ -86,20 +93,22 @@ class Folder:
         return storage.name(self.uri)
 
     def read[Kind: Record](self, kind: type[Kind]) -> Kind | None:
+        """A damaged record counts as missing, so the command that wrote it writes it again."""
         uri = self._location(kind)
         if not storage.exists(uri):
             return None
         try:
             content = json.loads(storage.read_bytes(uri))
-        except ValueError as error:
-            raise InputError(f"{uri} is damaged ({error}). Delete it, and run the command again.") from None
+        except ValueError:
+            return None
         with validating(uri):
             require_format(uri, Record.model_validate(content).format, FORMAT)
             return kind(**content)
 
     def write(self, record: Record, replace: bool = True) -> None:
-        write = storage.write_bytes if replace else storage.write_once
-        write(self._location(type(record)), record.model_dump_json(indent=1).encode())
+        uri = self._location(type(record))
+        replace = replace or (storage.exists(uri) and self.read(type(record)) is None)
+        (storage.write_bytes if replace else storage.write_once)(uri, record.model_dump_json(indent=1).encode())
 
     def _location(self, kind: type[Record]) -> str:
         return storage.join(self.uri, f"{kind.__name__.lower()}.json")
@@ -115,6 +124,11 @@ class Run(Folder):
         return storage.join(self.uri, "checkpoint.safetensors")
 
     @property
+    def earlier_checkpoint(self) -> str:
+        """The one before, which is kept until the run is done."""
+        return storage.join(self.uri, "checkpoint-before.safetensors")
+
+    @property
     def picture(self) -> str:
         return storage.join(self.uri, "predictions.png")
 
@@ -125,4 +139,19 @@ class Run(Folder):
         return run.read(Description) if run.weights == weights else None
 
     def is_done(self) -> bool:
-        return self.read(Result) is not None and storage.exists(self.weights)
+        if (result := self.read(Result)) is None or not storage.exists(self.weights):
+            return False
+        return _are_whole(storage.describe(self.weights), result.weights_sha256)
+
+
+@lru_cache(maxsize=2**16)
+def _are_whole(weights: storage.File, sha256: str | None) -> bool:
+    data = storage.read_bytes(weights.uri)
+    if sha256:
+        return hashlib.sha256(data).hexdigest() == sha256
+    from detectors.weights import Weights  # slow to import. Results from before 0.5.0 hold no checksum.
+
+    try:
+        return bool(Weights.from_bytes(data, weights.uri))
+    except DamagedError:
+        return False

@@ -9,16 +9,19 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from data_io import storage
 from data_io.preprocessing import Preprocessing
-from data_io.scenes.base import Scene
+from data_io.scenes.base import RawPixels, Scene
+from data_io.stretch import band_statistics
 from data_io.tiling import snug_side, tiles
 from detectors import boxes as box_ops
 from detectors.errors import InputError, validating
 from detectors.hardware import Hardware
 from detectors.inference.detect import detect
 from detectors.inference.seams import merge_tiles
-from detectors.structures import Array, Detections, Window
+from detectors.structures import Array, Detections, Truth, Window
 from detectors.weights import Weights
 from ray_jobs.background import stepping
 from ray_jobs.runs import Run
@@ -29,11 +32,20 @@ BATCH_PIXELS = {"cpu": 5 * 640**2, "cuda": 16 * 640**2}
 
 
 class Tile(NamedTuple):
-    """A scene's window, its stretched pixels, and the side of the canvas that the network sees them on."""
+    """A window, its stretched pixels, and the side of the canvas that the network sees them on.
+
+    The window is in the pixels of `grid`, which is the scene's `extent` unless the scene was resampled.
+    """
 
     window: Window
     pixels: Array
     side: int
+    grid: Window
+    extent: Window
+
+    @property
+    def in_scene(self) -> Window:
+        return box_ops.move_window(self.window, self.grid, self.extent)
 
 
 Tiles = Iterable[Tile]
@@ -65,11 +77,15 @@ def load_weights(uri: str, sha256: str | None = None) -> Weights:
 
 
 class Predictor:
-    """Sees a scene as training saw its chips: the same stretch and scale, in windows that are no larger."""
+    """Sees a scene as training saw its chips: the same bands, pixel size and stretch, in windows that are no larger."""
 
-    def __init__(self, weights: Weights, hardware: Hardware | None = None) -> None:
+    def __init__(self, weights: Weights, hardware: Hardware | None = None, pixel_size: float | None = None) -> None:
+        """`pixel_size` is that of every scene in metres, whatever their files say."""
         self.header, self.hardware = weights.header, hardware or Hardware.detect()
+        self.trained_on, self.pixel_size = weights.scenes, pixel_size
         self.preprocessing = Preprocessing(**weights.header.preprocessing)
+        if pixel_size and not (self.preprocessing.imagery and self.preprocessing.imagery.finest):
+            raise InputError("--pixel-size has no effect: these weights don't know theirs. Train with data.pixel_size.")
         self.model = self.hardware.place(weights.model.folded())
         self.overlap = min(math.ceil(self.header.largest_object) + SEAM_MARGIN, self.preprocessing.window // 2)
 
@@ -91,34 +107,65 @@ class Predictor:
 
     def tiles(self, scene: Scene, area: Window | None = None) -> Tiles:
         """Read one by one. Those with no valid pixel are left out."""
-        area, preprocessing = area or scene.extent, self.preprocessing
+        view, preprocessing = self.preprocessing.comparable(scene, self.pixel_size)[0], self.preprocessing
+        area = box_ops.move_window(area, scene.extent, view.extent) if area else view.extent
         if max(area.width, area.height) > preprocessing.window and not self.header.spec.sees_whole_window():
             preprocessing = preprocessing.narrowed(snug_side(area, preprocessing.window, self.overlap))
-        for window in tiles(area, preprocessing.window, self.overlap):
-            pixels = scene.read(window)
-            if pixels.count():
-                yield Tile(window, preprocessing.stretched(pixels, scene.uri), preprocessing.side)
+        for window, pixels in self._in_range(view, tiles(area, preprocessing.window, self.overlap)):
+            yield Tile(
+                window, preprocessing.stretched(pixels, scene.uri), preprocessing.side, view.extent, scene.extent
+            )
+
+    def _in_range(self, scene: Scene, windows: Sequence[Window]) -> Iterator[tuple[Window, RawPixels]]:
+        """Refuses a scene of which the stretch flattens every window. One of cloud or open water may well be flat."""
+        stretch, held_back, flat = self.preprocessing.stretch, list[Window](), None
+        proven = stretch.kind != "linear" or self.preprocessing.imagery is None
+        for window in windows:
+            if not (pixels := scene.read(window)).count():
+                continue
+            if not proven:
+                self.preprocessing.require_kind(pixels, scene.uri)
+                statistics = band_statistics(pixels, Truth.join([]))
+                flat = statistics if stretch.flattens(statistics) else flat
+                proven = flat is not statistics and bool((statistics[:, 1] > statistics[:, 0]).any())
+            if proven:
+                yield window, pixels
+            else:
+                held_back.append(window)
+        if flat is not None and not proven:
+            raise InputError(
+                f"{scene.uri} has values from {np.nanmin(flat[:, 0]):.4g} to {np.nanmax(flat[:, 1]):.4g}, but the "
+                f"model learned {min(stretch.low):.4g} to {max(stretch.high):.4g}, so it would see nothing. If those "
+                "are other units, record the conversion in the file, as `gdal_edit -scale S -offset O` does."
+            )
+        yield from ((window, scene.read(window)) for window in held_back)
 
     def stream(self, scenes: Iterable[Tiles], confidence: float | None = None) -> Iterator[Detections]:
         """Each scene's detections, in order. A thread reads the next batch, only while the network runs.
 
         The network stays on the caller's thread: on another, it would get a second and slower team of OpenMP threads.
         """
-        waiting: deque[list[Window]] = deque()
+        waiting: deque[list[Tile]] = deque()
         done: deque[Detections] = deque()
         with stepping(self._batches(scenes, waiting)) as read_next:
             upcoming = read_next()
             while True:
                 batch = upcoming.result()
                 while waiting and len(waiting[0]) <= len(done):
-                    yield merge_tiles({window: done.popleft() for window in waiting.popleft()}, self.overlap)
+                    yield self._merged(waiting.popleft(), done)
                 if batch is None:
                     return
                 upcoming = read_next()
                 done.extend(self._detect(batch, confidence))
 
-    def _batches(self, scenes: Iterable[Tiles], read: deque[list[Window]]) -> Generator[Framed]:
-        """They run across scenes. A scene's windows join `read` once it has no more."""
+    def _merged(self, scene: Sequence[Tile], done: deque[Detections]) -> Detections:
+        found = merge_tiles({tile.window: done.popleft() for tile in scene}, self.overlap)
+        if scene and scene[0].grid != scene[0].extent:
+            return Detections(box_ops.move(found.boxes, scene[0].grid, scene[0].extent), found.scores, found.labels)
+        return found
+
+    def _batches(self, scenes: Iterable[Tiles], read: deque[list[Tile]]) -> Generator[Framed]:
+        """They run across scenes. A scene's tiles join `read`, without their pixels, once it has no more."""
         batch: list[Tile] = []
         for scene in scenes:
             windows = []
@@ -127,7 +174,7 @@ class Predictor:
                 if batch and (full or tile.side != batch[0].side):
                     yield self._framed([each.pixels for each in batch], batch[0].side)
                     batch = []
-                windows.append(tile.window)
+                windows.append(tile._replace(pixels=np.zeros(0)))
                 batch.append(tile)
             read.append(windows)
         if batch:

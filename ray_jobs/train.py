@@ -35,6 +35,7 @@ class Outcome(BaseModel):
     images_per_second: float
     epoch: int
     split: str
+    seen_scenes: int
     metrics: Metrics
 
 
@@ -86,7 +87,7 @@ def train(
         mlflow_run_id=mlflow_run_id,
         resumed_from_epoch=plan.recipe.epochs if was_done else result.resumed_from_epoch,
         seconds=time.perf_counter() - started,
-        **result.model_dump(include={"images_per_second", "epoch", "split", "metrics"}),
+        **result.model_dump(include={"images_per_second", "epoch", "split", "seen_scenes", "metrics"}),
     )
 
 

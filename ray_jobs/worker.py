@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from contextlib import closing, nullcontext
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,7 +15,9 @@ from data_io.loader import HELD_OUT_PIXELS, Loader
 from detectors import boxes as box_ops
 from detectors.build import build_model, fit_to_boxes
 from detectors.checkpoint import Checkpoint
+from detectors.errors import DamagedError
 from detectors.spec import ModelSpec
+from detectors.structures import Array
 from detectors.training.learner import Learner
 from detectors.training.ranks import Ranks
 from detectors.training.trainer import Trainer
@@ -24,6 +28,7 @@ from ray_jobs.plan import Plan
 from ray_jobs.recorder import Recorder
 from ray_jobs.runs import Result, Run
 from ray_jobs.scan import BATCH_PIXELS, Predictor, load_weights
+from ray_jobs.terminal import say
 
 PICTURED_CHIPS = 4
 
@@ -36,6 +41,7 @@ def make_trainer(plan: Plan, cores: int) -> tuple[Trainer, Loader, ModelSpec]:
     on_cpu = plan.hardware.kind == "cpu"
     torch.set_num_threads(cores if on_cpu else 1)
     ranks, manifest = Ranks(), plan.dataset.manifest
+    start = load_weights(plan.start.uri, plan.start.sha256) if plan.start else None
     loader = Loader(
         plan.dataset,
         plan.preprocessing,
@@ -46,13 +52,14 @@ def make_trainer(plan: Plan, cores: int) -> tuple[Trainer, Loader, ModelSpec]:
         ranks=ranks.size,
         threads=1 if on_cpu else min(cores, 8),
         held_out_pixels=HELD_OUT_PIXELS if on_cpu else BATCH_PIXELS["cuda"],
+        seen=start.scenes if start else None,
     )
     spec = fit_to_boxes(plan.model, box_ops.sides(loader.readers["train"].index.boxes) * plan.preprocessing.scale)
     torch.manual_seed(plan.seed)
     model = build_model(spec, plan.preprocessing.bands, len(manifest.classes))
-    if plan.start:
-        transfer(load_weights(plan.start.uri, plan.start.sha256), model, manifest.classes, plan.preprocessing.bands)
-    has_test = "test" in manifest.splits and manifest.splits["test"].boxes > 0
+    if start:
+        transfer(start, model, manifest.classes, plan.preprocessing.bands)
+    has_test = "test" in manifest.splits and len(loader.labelled("test")) > 0
     learner = Learner(model, plan.recipe, plan.hardware, ranks, plan.sync_norm, plan.compile)
     return Trainer(learner, loader, has_test, plan.seed), loader, spec
 
@@ -62,8 +69,7 @@ def train_rank(plan: Plan, run: Run, cores: int, token: str) -> None:
     trainer, loader, spec = make_trainer(plan, cores)
     ranks, recipe, manifest = trainer.learner.ranks, plan.recipe, plan.dataset.manifest
     # Read once for all ranks: a worker of an earlier attempt may still be replacing it.
-    saved = storage.read_bytes(run.checkpoint) if ranks.rank == 0 and storage.exists(run.checkpoint) else None
-    if saved := ranks.first(saved):
+    if saved := ranks.first(_whole_checkpoint(run) if ranks.rank == 0 else None):
         trainer.restore(Checkpoint.from_bytes(saved, run.checkpoint))
     del saved
     resumed_from_epoch = len(trainer.history)
@@ -86,25 +92,48 @@ def train_rank(plan: Plan, run: Run, cores: int, token: str) -> None:
         nms_iou=recipe.nms_iou,
         data=manifest.settings.given(),
     )
-    weights = Weights(trainer.learner.average, header)
+    weights = Weights(trainer.learner.average, header, _scenes_learned(loader))
     require_claim(run, token)
-    storage.write_bytes(run.weights, weights.to_bytes())
+    storage.write_bytes(run.weights, data := weights.to_bytes())
     storage.write_bytes(run.picture, _picture(Predictor(weights, plan.hardware), loader))
     train_seconds = sum(record.train_seconds for record in trainer.history)
+    split: Literal["val", "test"] = "test" if trainer.choose_best else "val"
+    index = loader.readers[split].index
     run.write(
         Result(
             metrics=metrics,
-            split="test" if trainer.choose_best else "val",
+            split=split,
             epoch=trainer.chosen().epoch,
             resumed_from_epoch=resumed_from_epoch,
             images_per_second=manifest.splits["train"].chips * recipe.epochs / train_seconds,
+            seen_scenes=index.scenes_outside(loader.scored[split]),
+            weights_sha256=hashlib.sha256(data).hexdigest(),
         )
     )
+    storage.remove(run.earlier_checkpoint)
+
+
+def _whole_checkpoint(run: Run) -> bytes | None:
+    """The latest that matches its checksum."""
+    for uri in filter(storage.exists, (run.checkpoint, run.earlier_checkpoint)):
+        try:
+            Checkpoint.from_bytes(data := storage.read_bytes(uri), uri)
+            return data
+        except DamagedError:
+            say(f"{uri} is damaged, so its epochs are trained again.")
+            storage.remove(uri)  # or it would take the place of the one before it
+    return None
+
+
+def _scenes_learned(loader: Loader) -> Array | None:
+    """The thumbnails of this training's scenes, and of the starting weights'. A data set of format 1 has none."""
+    known = [each for each in (loader.readers["train"].index.thumbnails, loader.seen) if each is not None and len(each)]
+    return np.unique(np.concatenate(known), axis=0) if known else None
 
 
 def _picture(predictor: Predictor, loader: Loader) -> bytes:
     reader, panels = loader.readers["val"], []
-    for chip in pictures.spread(np.flatnonzero(np.diff(reader.index.first_box)), PICTURED_CHIPS):
+    for chip in pictures.spread(loader.labelled("val"), PICTURED_CHIPS):
         pixels, truth = reader[chip]
         [found] = predictor.detect_windows([pixels])
         title = f"{len(found)} found, {len(truth)} labelled in {reader.index.scene[chip].decode()}"

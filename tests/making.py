@@ -1,6 +1,7 @@
 """Small values and files for the tests."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -88,6 +89,8 @@ def trainer(dataset, model="yolov8s", *settings, hardware=EXACT, choose_best=Fal
 class Listing:
     """A head whose candidates are the objects themselves."""
 
+    levels = 3
+
     def candidates(self, objects, tiny_boxes):
         return [Rows(objects.batch, {"boxes": objects.boxes, "labels": objects.labels, "images": objects.image + 1})]
 
@@ -128,6 +131,23 @@ def write(path, content):
     return path
 
 
+def cut_off(path):
+    os.truncate(path, os.path.getsize(path) // 2)
+
+
+def zero_the_tail(path):
+    """As a power cut can."""
+    size = os.path.getsize(path)
+    cut_off(path), os.truncate(path, size)
+
+
+def utm(east=0, north=0, metres=1):
+    """The options of `raster` for a grid whose top left corner is this far from 15 E, 45 N or so."""
+    from rasterio import Affine
+
+    return {"crs": "EPSG:32633", "transform": Affine(metres, 0, 500_000 + east, 0, -metres, 5_000_000 + north)}
+
+
 def picture(path, width=100, height=80):
     """Noise that depends on the file's name and folder."""
     random = np.random.default_rng(list(f"{path.parent.name}/{path.name}".encode()))
@@ -136,13 +156,16 @@ def picture(path, width=100, height=80):
     return path
 
 
-def raster(path, pixels, **options):
+def raster(path, pixels, properties=(), **options):
+    """`properties` are set on the open file, such as its `descriptions` or `scales`."""
     import rasterio  # the CUDA tests use this module, on hosts that lack it
 
     path.parent.mkdir(parents=True, exist_ok=True)
     shape = dict(zip(("count", "height", "width"), pixels.shape, strict=True))
     with rasterio.open(path, "w", dtype=pixels.dtype, **shape, **options) as file:
         file.write(pixels)
+        for name, value in dict(properties).items():
+            setattr(file, name, value)
     return path
 
 

@@ -5,6 +5,7 @@ The data is synthetic, and every tensor was set to 1 so that the files compress.
 
 import json
 import lzma
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,12 @@ import torch
 from data_io.dataset import Dataset
 from data_io.digests import digest
 from data_io.shards import read_chips
+from data_io.thumbnails import Thumbnail, copies
 from detectors import tensor_file
 from detectors.build import build_model
 from detectors.checkpoint import Checkpoint
 from detectors.errors import InputError
+from detectors.structures import Window
 from detectors.weights import Weights
 from ray_jobs.experiment import load_experiment
 from ray_jobs.reports.rows import read_rows
@@ -58,6 +61,45 @@ def test_checkpoint_format_1():
     assert all((tensor == 1).all() for group in learner.state()[0].values() for tensor in group.values())
 
 
+def test_data_set_format_2():
+    dataset = Dataset.find(str(STORED / "dataset-2"))
+    assert making.objects_in(dataset) == {f"{split}/a.tif": [("wave", 24, 16, 40, 48)] for split in ("train", "val")}
+    assert dataset.index("val").truth(0).ignored.tolist() == [[0, 0, 10, 10, 0]]
+    assert (dataset.preprocessing().imagery.names, dataset.preprocessing().imagery.finest) == (("nir",), (10, 10))
+    with dataset.manifest.splits["train"].shards[0].open(dataset.uri) as shard:
+        [pixels] = read_chips(shard)
+    assert list(copies(thumbnail(pixels)[None], dataset.index("train").thumbnails)) == [0], "its scenes are still known"
+
+
+def thumbnail(pixels):
+    gathered = Thumbnail(Window.around(pixels))
+    gathered.add(Window.around(pixels), pixels)
+    return gathered.values()
+
+
+def test_the_fingerprints_that_name_runs_stay():
+    assert [Dataset.find(str(STORED / f"dataset-{n}")).fingerprint for n in (1, 2)] == [
+        "d6bf5bd2d5d77bcd",
+        "b044d1f549355ec3",
+    ]
+
+
+def test_weights_and_checkpoint_format_2():
+    weights = Weights.from_bytes(unpacked("run-2/weights"), "weights")
+    assert all((tensor == 1).all() for tensor in weights.model.state_dict().values())
+    assert (weights.scenes == Dataset.find(str(STORED / "dataset-2")).index("train").thumbnails).all()
+    assert Predictor(weights).preprocessing.imagery.units == ("K",)
+    assert len(Checkpoint.from_bytes(unpacked("run-2/checkpoint"), "checkpoint").history) == 1
+
+
+def test_a_run_with_weights_of_format_1_is_done_until_they_are_cut_off(tmp_path):
+    shutil.copy(STORED / "run-1/result.json", tmp_path)
+    path = making.write(tmp_path / "weights.safetensors", unpacked("run-1/dcff-weights"))
+    assert Run(str(tmp_path)).is_done()
+    making.cut_off(path)
+    assert not Run(str(tmp_path)).is_done()
+
+
 def layout(name, *settings):
     with torch.device("meta"):
         state = build_model(load_experiment(name, settings).model, 3, 2).state_dict()
@@ -87,13 +129,13 @@ def test_a_newer_format_of_each_kind_is_refused(tmp_path):
     for name in ("dataset-1/manifest.json", "run-1/result.json", "home-1/sweeps/search/contents.json"):
         content = json.loads((STORED / name).read_text())
         version = "satdet_dataset" if "satdet_dataset" in content else "format"
-        making.write(tmp_path / Path(name).name, json.dumps({version: content[version] + 1}))
+        making.write(tmp_path / Path(name).name, json.dumps({version: 99}))
     for opening in (
         lambda: Dataset.find(str(tmp_path)),
         lambda: Run(str(tmp_path)).read(Result),
         lambda: read_rows(Folder(str(tmp_path))),
-        lambda: Weights.from_bytes(tensor_file.pack("weights", 2, {}, {}), "file"),
-        lambda: Checkpoint.from_bytes(tensor_file.pack("checkpoint", 2, {}, {}), "file"),
+        lambda: Weights.from_bytes(tensor_file.pack("weights", 99, {}, {}), "file"),
+        lambda: Checkpoint.from_bytes(tensor_file.pack("checkpoint", 99, {}, {}), "file"),
     ):
-        with pytest.raises(InputError, match=r"has format 2, and this satdet reads up to 1\. Upgrade"):
+        with pytest.raises(InputError, match=r"has format 99, and this satdet reads up to \d\. Upgrade"):
             opening()

@@ -6,3 +6,4 @@ classes:
   ship: [40, 41, 42, 44, 45, 47, 49, 50, 51, 52]
   airplane: [11, 12, 13] # 15 is a helicopter
 max_side: 64
+pixel_size: native # the paper takes the images as they are

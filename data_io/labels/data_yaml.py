@@ -7,11 +7,12 @@ from functools import cache
 from typing import Any
 
 from data_io import storage
-from data_io.labels.finder import folded
-from data_io.labels.rows import read_yolo
-from data_io.labels.source import LabelledImage, Objects, Source, read_all
+from data_io.labels import rows
+from data_io.labels.source import Collected, LabelledImage, Source, folded, read_all
+from data_io.ownership import without_own_files
 from data_io.scenes import hdf5
 from data_io.scenes.opening import is_imagery
+from data_io.settings import DataSettings
 from data_io.storage import File
 from data_io.yaml_text import read_mapping
 from detectors.errors import InputError
@@ -21,22 +22,26 @@ UNLABELLED = "images with no label file, kept as background"
 MAX_CLASSES = 10_000
 
 
-def read_data_yaml(uri: str) -> Source:
-    fields = read_mapping(uri)
-    fields = {key.strip().lower(): value for key, value in fields.items() if value}
+def read_data_yaml(uri: str, settings: DataSettings) -> Source:
+    fields: dict[str, Any] = {}
+    for key, value in read_mapping(uri).items():
+        name = SPLITS.get(key.strip().lower(), key.strip().lower())
+        if value and fields.setdefault(name, value) != value:
+            raise InputError(f"{uri} gives `{name}` twice, the second time as `{key}`. Keep one.")
     if "train" not in fields:
         raise InputError(f"{uri} has no `train:` line, which names the folder of training images.")
     source = Source(storage.parent(uri), _class_names(uri, fields))
     folders = _Folders(source.root, str(fields.get("path", ".")))
-    for key, split in SPLITS.items():
-        entries = fields.get(key, [])
+    columns = rows.Columns(_keypoint_values(uri, fields), settings.sixth_column == "confidence")
+    for split in ("train", "val", "test"):
+        entries = fields.get(split, [])
         for entry in map(str, entries if isinstance(entries, list) else [entries]):
             if images := folders.images(entry):
-                _add(source, folders, images, split)
+                _add(source, folders, images, split, columns)
             elif split == "test":  # Roboflow declares one even when it exports none
                 source.notes.add("declared test splits with no images", f"{uri} ({entry})")
             else:
-                raise InputError(f"{uri}: `{key}: {entry}` leads to no images. Paths are relative to that file.")
+                raise InputError(f"{uri}: `{split}: {entry}` leads to no images. Paths are relative to that file.")
     if source.notes.counts.get(UNLABELLED) == len(source.images):
         raise InputError(f"No label matches an image of {uri}. Those for images/X/a.png go in labels/X/a.txt.")
     return source
@@ -59,7 +64,15 @@ def _class_names(uri: str, fields: dict[str, Any]) -> list[str]:
     return names
 
 
-def _add(source: Source, folders: _Folders, images: list[File], split: str) -> None:
+def _keypoint_values(uri: str, fields: dict[str, Any]) -> int:
+    try:
+        points, values = map(int, fields.get("kpt_shape", (0, 0)))
+    except (TypeError, ValueError):
+        raise InputError(f"{uri}: `kpt_shape` must be two numbers, such as [17, 3].") from None
+    return points * values
+
+
+def _add(source: Source, folders: _Folders, images: list[File], split: str, columns: rows.Columns) -> None:
     if split == "test":  # a result must not come from the images that chose its epoch
         validation = {image.file for image in source.images if image.split == "val"}
         for image in validation.intersection(images):
@@ -72,10 +85,12 @@ def _add(source: Source, folders: _Folders, images: list[File], split: str) -> N
         return
     texts = dict(zip(labels, read_all(storage.read_text, list(labels.values())), strict=True))
     for image in images:
-        if image in labels:
-            objects = read_yolo(labels[image], texts[image], source.classes, source.dropped)
+        if rows.text_format(texts.get(image, "")) == "dota":  # Roboflow's export of oriented boxes
+            objects = rows.read_dota(labels[image], texts[image], source.dropped, source.classes)
+        elif image in labels:
+            objects = rows.read_yolo(labels[image], texts[image], source.classes, source.dropped, columns)
         else:
-            objects = Objects.of([], [])
+            objects = Collected(source.dropped).objects()
             source.notes.add(UNLABELLED, image.uri)
         source.images.append(LabelledImage(image, objects, split))
 
@@ -94,7 +109,9 @@ class _Folders:
         if uri is None:
             return []
         if storage.is_folder(uri):
-            return _without_stand_ins(file for file in storage.list_files(uri) if is_imagery(file.uri))
+            return _without_stand_ins(
+                file for file in without_own_files(storage.list_files(uri), uri) if is_imagery(file.uri)
+            )
         listed = []
         for line in filter(None, map(str.strip, storage.read_text(uri).splitlines())):
             if (image := self._resolve(storage.parent(uri), line)) is None:
@@ -106,11 +123,11 @@ class _Folders:
         return self._labels(storage.parent(image.uri)).get(folded(storage.stem(image.uri)))
 
     def _list_labels(self, folder: str) -> dict[str, str]:
-        """By stem. They lie beside the images, or where the last `images` of the path is `labels`."""
+        """By stem. They lie beside the images, or where the last `images` of the path is `labels` or `labelTxt`."""
         parts, folders = folder.split("/"), [folder]
         if places := [place for place, part in enumerate(parts) if part.lower() == "images"]:
-            twin = self._descend("/".join(parts[: places[-1]]) or "/", ["labels", *parts[places[-1] + 1 :]])
-            folders += [twin] if twin else []
+            above, below = "/".join(parts[: places[-1]]) or "/", parts[places[-1] + 1 :]
+            folders += filter(None, (self._descend(above, [name, *below]) for name in ("labelTxt", "labels")))
         uris = (uri for folder in folders for uri in self._children(folder).values() if storage.suffix(uri) == ".txt")
         return {folded(storage.stem(uri)): uri for uri in uris}
 

@@ -8,32 +8,43 @@ from collections.abc import Sequence
 from data_io import storage
 from data_io.labels import rows, voc
 from data_io.labels.data_yaml import read_data_yaml
-from data_io.labels.finder import PATCH_LIST, ImageFinder, folded
-from data_io.labels.source import Source, read_all
+from data_io.labels.finder import PATCH_LIST, ImageFinder
+from data_io.labels.given_splits import apply_given_splits, is_split_list
+from data_io.labels.source import Source, folded, read_all
+from data_io.ownership import without_own_files
 from data_io.scenes.opening import is_imagery
-from data_io.settings import LabelFormat
+from data_io.settings import DataSettings, LabelFormat
 from data_io.storage import File
 from detectors.errors import InputError
 
 YAML, JSON = (".yaml", ".yml"), (".json", ".geojson")
 CLASS_LISTS = ("classes.txt", "obj.names", "classes.names")
 _EXPECTED = "a data.yaml, a COCO or xView JSON file, or a folder with VOC, YOLO or DOTA labels"
+MOST_LOST_IMAGES, MOST_LOST_SHARE = 3, 0.1
 
 
-def read_source(uri: str, wanted: LabelFormat | None, skipped: Sequence[str] = ()) -> tuple[Source, LabelFormat]:
-    """`skipped` are folders of satdet's own output, in case they lie inside the source."""
-    folder = storage.is_folder(uri)
+def read_source(uri: str, settings: DataSettings) -> tuple[Source, LabelFormat]:
+    """Refuses a source where so many images have an unreadable label that too little background would be left."""
+    source, kind = _read(uri, settings)
+    lost = [image for image in source.images if len(image.objects.labelled()) < len(image.objects.boxes)]
+    if len(lost) > max(MOST_LOST_IMAGES, MOST_LOST_SHARE * len(source.images)):
+        reasons = "; ".join(f"{reason}, first {where}" for reason, where in source.dropped.examples.items())
+        raise InputError(f"{len(lost):,} images of {uri} have a label that cannot be read. Correct them: {reasons}.")
+    return source, kind
+
+
+def _read(uri: str, settings: DataSettings) -> tuple[Source, LabelFormat]:
+    folder, wanted = storage.is_folder(uri), settings.labels
     description = _data_yaml_in(uri) if folder else uri if storage.suffix(uri) in YAML else None
     if description and wanted in (None, "yolo"):
-        return read_data_yaml(description), "yolo"
+        return read_data_yaml(description, settings), "yolo"
     if not folder and storage.suffix(uri) not in JSON:
         raise InputError(f"{uri} is not a source of {wanted or 'any'} labels. Pass {_EXPECTED}.")
 
     root = uri if folder else storage.parent(uri)
     if not folder and storage.name(root).lower() in ("annotations", "labels", "train_labels"):
         root = storage.parent(root)
-    outputs = tuple(f"{output}/" for output in skipped if not f"{root}/".startswith(f"{output}/"))
-    files = [file for file in storage.list_files(root) if not file.uri.startswith(outputs)]
+    files = without_own_files(storage.list_files(root), root)
     found = _label_files(files, wanted) if folder else _label_files([storage.describe(uri)], wanted)
     if not found:
         raise InputError(f"{uri} has no {wanted + ' ' if wanted else ''}labels that satdet knows. Pass {_EXPECTED}.")
@@ -43,10 +54,15 @@ def read_source(uri: str, wanted: LabelFormat | None, skipped: Sequence[str] = (
     [(kind, labels)] = found.items()
     source = Source(root)
     finder = ImageFinder(source, files)
-    _READERS[kind](labels, files, source, finder)
-    finder.count_unlabelled()
+    if kind == "yolo":
+        _read_yolo(labels, files, source, finder, rows.Columns(0, settings.sixth_column == "confidence"))
+    else:
+        _READERS[kind](labels, source, finder)
+    finder.match()
     if not source.images:
-        raise InputError(f"No label matches an image under {root}. The first label file is {labels[0]}.")
+        first = source.dropped.examples.get("labels whose image is missing", labels[0])
+        raise InputError(f"No label matches an image under {root}. The first whose image is missing is {first}.")
+    apply_given_splits(source, files)
     return source, kind
 
 
@@ -66,7 +82,12 @@ def _label_files(files: Sequence[File], wanted: LabelFormat | None) -> dict[Labe
     stems = {folded(storage.stem(file.uri)) for file in files if is_imagery(file.uri)}
     by_suffix: defaultdict[str, list[str]] = defaultdict(list)
     for file in files:
-        if storage.name(file.uri).lower() not in (*CLASS_LISTS, PATCH_LIST) and not file.uri.endswith(".aux.xml"):
+        is_list = is_split_list(file.uri) and folded(storage.stem(file.uri)) not in stems
+        if (
+            not is_list
+            and storage.name(file.uri).lower() not in (*CLASS_LISTS, PATCH_LIST)
+            and not file.uri.endswith(".aux.xml")
+        ):
             by_suffix[storage.suffix(file.uri)].append(file.uri)
 
     def matched_first(suffix: str) -> list[str]:
@@ -91,45 +112,50 @@ def _label_files(files: Sequence[File], wanted: LabelFormat | None) -> dict[Labe
 
 
 def _text_format(uris: Sequence[str]) -> LabelFormat | None:
-    for uri in uris:
-        head = storage.read_bytes(uri, first=4096).decode("utf-8-sig", "replace")
-        for _, fields in rows.numbered_rows(head)[:5]:
-            for kind, parse in _ROW_PARSERS.items():
-                try:
-                    parse(fields)
-                except ValueError:
-                    continue
-                return kind
-    return None
+    heads = (storage.read_bytes(uri, first=4096).decode("utf-8-sig", "replace") for uri in uris)
+    return next(filter(None, map(rows.text_format, heads)), None)
 
 
-def _read_voc(labels: Sequence[str], files: Sequence[File], source: Source, finder: ImageFinder) -> None:
+def _read_voc(labels: Sequence[str], source: Source, finder: ImageFinder) -> None:
     for uri, annotation in zip(labels, read_all(voc.parse_xml, labels), strict=True):
         if annotation.tag == "annotation":
             # People rename both files and leave <filename> as it was, so the label's own name comes first.
-            names = [storage.name(uri), annotation.findtext("filename", "").strip()]
+            named = storage.name(voc.image_name(annotation).replace("\\", "/"))
+            names = [storage.stem(uri) + (storage.suffix(named) or ".xml"), named]
             finder.add(uri, names, voc.read_voc(uri, annotation, source.dropped))
 
 
-def _read_yolo(labels: Sequence[str], files: Sequence[File], source: Source, finder: ImageFinder) -> None:
+def _read_yolo(
+    labels: Sequence[str], files: Sequence[File], source: Source, finder: ImageFinder, columns: rows.Columns
+) -> None:
     """Each label file uses the nearest class list. Names with no box, such as LabelImg's stock ones, are left out."""
     lists = {
-        storage.parent(file.uri): [line.strip() for line in storage.read_text(file.uri).splitlines() if line.strip()]
+        storage.parent(file.uri): _class_list(storage.read_text(file.uri))
         for file in files
         if storage.name(file.uri).lower() in CLASS_LISTS
     }
+    distinct, used = set(map(tuple, lists.values())), set[str]()
     for uri, text in _texts_with_images(labels, source, finder):
-        above = [folder for folder in lists if uri.startswith(f"{folder}/")]
-        if not above and len(set(map(tuple, lists.values()))) > 1:
+        above = (uri.rsplit("/", levels)[0] for levels in range(1, uri.count("/") + 1))
+        nearest = next((lists[folder] for folder in above if folder in lists), None)
+        if nearest is None and len(distinct) > 1:
             raise InputError(f"{uri} could use any of several class lists. Put the right classes.txt beside it.")
-        classes = lists[max(above or lists, key=len)] if lists else None
-        finder.add(uri, [storage.name(uri)], rows.read_yolo(uri, text, classes, source.dropped))
-    used = {name for image in source.images for name in image.objects.names}
+        objects = rows.read_yolo(uri, text, nearest or next(iter(distinct), None), source.dropped, columns)
+        finder.add(uri, [storage.name(uri)], objects)
+        used |= set(objects.names) - {""}
     listed = dict.fromkeys(name for names in lists.values() for name in names)
     source.classes = [name for name in listed if name in used] if lists else sorted(used, key=int)
 
 
-def _read_dota(labels: Sequence[str], files: Sequence[File], source: Source, finder: ImageFinder) -> None:
+def _class_list(text: str) -> list[str]:
+    """A blank line keeps its number, unless one follows every name, which is how some editors double line ends."""
+    lines = [line.strip() for line in text.strip().splitlines()]
+    if len(lines) > 3 and not any(lines[1::2]):
+        return lines[::2]
+    return [line.strip() for line in text.rstrip().splitlines()]
+
+
+def _read_dota(labels: Sequence[str], source: Source, finder: ImageFinder) -> None:
     for uri, text in _texts_with_images(labels, source, finder):
         finder.add(uri, [storage.name(uri)], rows.read_dota(uri, text, source.dropped))
 
@@ -144,12 +170,11 @@ def _texts_with_images(uris: Sequence[str], source: Source, finder: ImageFinder)
     return list(zip(matched, read_all(storage.read_text, matched), strict=True))
 
 
-def _read_json(labels: Sequence[str], files: Sequence[File], source: Source, finder: ImageFinder) -> None:
+def _read_json(labels: Sequence[str], source: Source, finder: ImageFinder) -> None:
     from data_io.labels.json_labels import json_format, read_coco, read_xview
 
     for uri in labels:
         (read_coco if json_format(uri) == "coco" else read_xview)(uri, source, finder)
 
 
-_ROW_PARSERS: dict[LabelFormat, rows.RowParser] = {"dota": rows.dota_row, "yolo": rows.yolo_row}
-_READERS = {"voc": _read_voc, "yolo": _read_yolo, "dota": _read_dota, "coco": _read_json, "xview": _read_json}
+_READERS = {"voc": _read_voc, "dota": _read_dota, "coco": _read_json, "xview": _read_json}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 from data_io.labels.source import Objects, Source
 from detectors.errors import InputError
@@ -14,7 +15,7 @@ def regroup(source: Source, groups: Mapping[str, Sequence[str]] | None) -> None:
 
     Where no class list is declared, names that differ only in letter case are one class.
     """
-    used = Counter(name for image in source.images for name in image.objects.names)
+    used = Counter(name for image in source.images for name in compress(image.objects.names, ~image.objects.ignored))
     if groups is not None:
         renamed = {member.casefold(): name for name, members in groups.items() for member in members}
         if used and not any(name.casefold() in renamed for name in used):
@@ -26,9 +27,8 @@ def regroup(source: Source, groups: Mapping[str, Sequence[str]] | None) -> None:
         renamed = {name.casefold(): name for name, _ in reversed(used.most_common())}
         source.classes = sorted(renamed.values())
     for image in source.images:
-        names = [renamed.get(name.casefold()) for name in image.objects.names]
-        kept = [index for index, name in enumerate(names) if name is not None]
+        objects = image.objects
+        names = [renamed.get(name.casefold(), "") for name in objects.names]
+        kept = [row for row, name in enumerate(names) if name or groups is None or not objects.names[row]]
         source.dropped.add("boxes of classes outside data.classes", image.file.uri, len(names) - len(kept))
-        image.objects = Objects(
-            [name for name in names if name is not None], image.objects.boxes[kept], image.objects.frame
-        )
+        image.objects = Objects([names[row] for row in kept], objects.boxes[kept], objects.ignored[kept], objects.frame)

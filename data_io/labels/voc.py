@@ -1,11 +1,14 @@
-"""Pascal VOC XML, as LabelImg writes it."""
+"""Pascal VOC XML, and the variants of CVAT, roLabelImg and FAIR1M."""
 
 from __future__ import annotations
 
+import math
+import re
+from contextlib import suppress
 from xml.etree import ElementTree
 
 from data_io import storage
-from data_io.labels.source import Dropped, Objects
+from data_io.labels.source import Collected, Dropped, Objects, hull, is_set, rotated_hull
 from detectors.errors import InputError
 
 
@@ -17,23 +20,46 @@ def parse_xml(uri: str) -> ElementTree.Element:
 
 
 def read_voc(uri: str, annotation: ElementTree.Element, dropped: Dropped) -> Objects:
-    names, boxes = [], []
-    for item in annotation.findall("object"):
-        name = item.findtext("name", "").strip()
-        box = _numbers(item, "bndbox/xmin", "bndbox/ymin", "bndbox/xmax", "bndbox/ymax")
-        if name and box:
-            names.append(name)
-            boxes.append(box)
+    found, items = Collected(dropped), [*annotation.findall("object"), *annotation.findall("objects/object")]
+    boxes = list(map(_box, items))
+    if items and not any(boxes):
+        raise InputError(f"{uri}: no <object> has a <bndbox> with four numbers, a <robndbox>, or a polygon.")
+    for item, box in zip(items, boxes, strict=True):
+        name = (item.findtext("name") or item.findtext("possibleresult/name") or "").strip()
+        if box is None:
+            found.lose("objects with no box", uri)
+        elif not name:
+            found.add(name, box, uri, "boxes of an unknown class")
         else:
-            dropped.add("objects with no name or box", uri)
-    if annotation.find("object") is not None and not names:
-        raise InputError(f"{uri}: no <object> has a <name> and a <bndbox> with four numbers.")
-    width, height = _numbers(annotation, "size/width", "size/height") or (0, 0)
-    return Objects.of(names, boxes, (width, height) if width > 0 and height > 0 else None)
+            found.add(name, box, uri, "difficult objects" if is_set(item.findtext("difficult")) else None)
+    width, height = _numbers(annotation, "size", "width height") or (0, 0)
+    return found.objects((width, height) if width > 0 and height > 0 else None)
 
 
-def _numbers(element: ElementTree.Element, *paths: str) -> list[float] | None:
+def image_name(annotation: ElementTree.Element) -> str:
+    return (annotation.findtext("filename") or annotation.findtext("source/filename") or "").strip()
+
+
+def _box(item: ElementTree.Element) -> list[float] | None:
+    """From an upright box with CVAT's rotation, roLabelImg's turned box, FAIR1M's points, or a polygon."""
+    with suppress(ValueError):
+        if box := _numbers(item, "bndbox", "xmin ymin xmax ymax"):
+            return rotated_hull(
+                box, math.radians(float(item.findtext("attributes/attribute[name='rotation']/value") or 0))
+            )
+        if turned := _numbers(item, "robndbox", "cx cy w h angle"):
+            x, y, width, height, angle = turned
+            return rotated_hull((x - width / 2, y - height / 2, x + width / 2, y + height / 2), angle)
+        points = [value for point in item.findall("points/point") for value in (point.text or "").split(",")]
+        corners = (each for path in ("polygon//*", "robndbox/*", "bndbox/*") for each in item.findall(path))
+        return hull(
+            list(map(float, points or [each.text or "" for each in corners if re.fullmatch(r"[xy]\d*", each.tag)]))
+        )
+    return None
+
+
+def _numbers(element: ElementTree.Element, parent: str, names: str) -> list[float] | None:
     try:
-        return [float(element.findtext(path, "")) for path in paths]
+        return [float(element.findtext(f"{parent}/{name}", "")) for name in names.split()]
     except ValueError:
         return None

@@ -1,169 +1,166 @@
-"""Joins the jobs' results into a data set's indexes and manifest."""
+"""Joins the cut scenes into a data set's indexes and manifest."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from data_io import storage
+from data_io import thumbnails
 from data_io.dataset import ChipIndex, ClassStatistics, Manifest, Split
-from data_io.labels.source import LabelledImage, Source
-from data_io.preparation import copies
-from data_io.preparation.cutting import CutScene, Job
-from data_io.preparation.splits import SHARES, origin
+from data_io.digests import array_digest, digest
+from data_io.labels.source import Source
+from data_io.preparation.cutting import CutScene
+from data_io.preparation.inspection import Agreement, Facts
+from data_io.preparation.splits import SHARES
 from data_io.preprocessing import Preprocessing
 from data_io.settings import DataSettings
 from data_io.shards import StoredFile
 from data_io.stretch import Stretch, fit_linear
 from detectors.errors import InputError
-from detectors.structures import Array, Truth, Window
+from detectors.structures import ANY_CLASS, Array, Truth
 
 
-@dataclass(frozen=True)
-class _Chip:
-    window: Window
-    shard: StoredFile
-    place: int
-    truth: Truth
-    statistics: Array
+class Piece(NamedTuple):
+    """A cut scene, with its name in the index."""
 
-
-@dataclass(frozen=True)
-class _Scene:
-    """`cut` has no chips of its own: as arrays they take a tenth of the memory."""
-
-    name: str
-    origin: str
+    name: bytes
+    split: str
     cut: CutScene
-    likeness: copies.Likeness
-    chips: list[_Chip]
+
+    @property
+    def title(self) -> str:
+        return self.name.decode()
 
 
-def assemble(source: Source, jobs: Sequence[Job], drawn: bool, settings: DataSettings, uri: str, key: str) -> Manifest:
-    """Writes the indexes. `drawn` says that satdet chose the splits, and so answers for leaks between them."""
-    splits: dict[str, list[_Scene]] = {}
+def pieces_of(source: Source, cuts: Mapping[int, CutScene], drawn: bool, old: Container[bytes]) -> list[Piece]:
+    """Split by split. Given splits are kept whole, and their copies reported. Of two drawn copies, one is dropped."""
+    pieces = []
+    for number, cut in cuts.items():
+        source.dropped.update(cut.dropped)
+        source.notes.update(cut.notes)
+        if cut.chips:
+            pieces.append(Piece(source.name(source.images[number]), str(source.images[number].split), cut))
+    kept: list[Piece] = []
     for split in SHARES:
-        scenes = [scene for job in jobs if job.split == split for scene in _scenes_of(job, source)]
-        if scenes := _check_copies(scenes, [scene for kept in splits.values() for scene in kept], drawn, source):
-            splits[split] = scenes
-    everything = [scene for scenes in splits.values() for scene in scenes]
-    objects = np.sum([scene.cut.objects for scene in everything], axis=0)
-    if "train" not in splits or not objects.any():
-        reasons = "; ".join(
-            f"{n} {why}, first {source.dropped.examples[why]}" for why, n in source.dropped.counts.items()
+        own, lost = [piece for piece in pieces if piece.split == split], set[int]()
+        for later, earlier in thumbnails.copies(_thumbnails(own), _thumbnails(kept)).items():
+            pair = own[later], kept[earlier]
+            new = [piece for piece in pair if piece.name not in old] if drawn else []
+            tally = source.dropped if new else source.notes
+            tally.add("held-out scenes that copy another split's", f"{pair[0].title} and {pair[1].title}")
+            lost |= set(map(id, new[:1]))
+        kept = [piece for piece in (*kept, *own) if id(piece) not in lost]
+    return kept
+
+
+def _thumbnails(pieces: Sequence[Piece]) -> Array:
+    return np.array([piece.cut.thumbnail for piece in pieces], np.float16).reshape(-1, thumbnails.SIDE, thumbnails.SIDE)
+
+
+def assemble(
+    source: Source, pieces: Sequence[Piece], kind: Facts, agreement: Agreement, settings: DataSettings, out: str
+) -> Manifest:
+    """Writes the indexes. `kind` is any of the scenes. The caller fills in the manifest's source."""
+    objects, side_sums = dict.fromkeys(source.classes, 0), dict.fromkeys(source.classes, 0.0)
+    for cut in (piece.cut for piece in pieces):
+        for name, count, total in zip(cut.classes, cut.objects, cut.side_sums, strict=True):
+            if count:
+                objects[name], side_sums[name] = objects[name] + count, side_sums[name] + total
+    splits = {split: own for split in SHARES if (own := [piece for piece in pieces if piece.split == split])}
+    if "train" not in splits or not any(objects.values()):
+        dropped = source.dropped
+        reasons = "; ".join(f"{count} {why}, first {dropped.examples[why]}" for why, count in dropped.counts.items())
+        raise InputError(
+            f"{source.root} leaves nothing to train on. Dropped: {reasons or 'nothing: the labels hold no box'}."
         )
-        raise InputError(f"{uri} leaves nothing to train on. Dropped: {reasons or 'nothing: the labels hold no box'}.")
-    side_sums = np.sum([scene.cut.side_sums for scene in everything], axis=0)
+    if pieces[0].cut.chips[0].statistics.size:
+        stretch = _linear_stretch(pieces)
+    else:
+        stretch = Stretch(kind="viirs" if kind.night_band or settings.stretch else "byte")
+    bands = max(len(each.order) for each in agreement.adjustments)
     return Manifest(
-        source=uri,
-        source_key=key,
-        example=jobs[0].images[0].file.uri,
+        source="",
+        source_key="",
+        example=next(image.file.uri for image in source.images if source.name(image) == pieces[0].name),
         settings=settings,
         classes=source.classes,
-        preprocessing=_preprocessing(everything, splits["train"], settings),
-        splits={split: _write_index(scenes, jobs[0].out) for split, scenes in splits.items()},
+        preprocessing=Preprocessing(
+            bands=bands,
+            stretch=stretch,
+            eight_bit=kind.eight_bit,
+            window=max(max(chip.window.width, chip.window.height) for piece in pieces for chip in piece.cut.chips),
+            variable=settings.variable,
+            imagery=agreement.imagery,
+        ),
+        splits={split: _write_index(own, source.classes, out) for split, own in splits.items()},
         statistics={
-            name: ClassStatistics(objects=count, mean_side=total / count if count else None)
-            for name, count, total in zip(source.classes, objects, side_sums, strict=True)
+            name: ClassStatistics(objects=count, mean_side=side_sums[name] / count if count else None)
+            for name, count in objects.items()
         },
         dropped=source.dropped,
         notes=source.notes,
     )
 
 
-def scene_name(source: Source, image: LabelledImage) -> str:
-    return source.relative(image.file.uri) if image.patch is None else storage.name(image.file.uri)
-
-
-def _scenes_of(job: Job, source: Source) -> list[_Scene]:
-    part = job.result()
-    source.dropped.update(part.dropped)
-    source.notes.update(part.notes)
-    scenes = []
-    for image, cut in zip(job.images, part.scenes, strict=True):
-        chips = [
-            _Chip(
-                chip.window,
-                part.shards[chip.shard],
-                chip.place,
-                Truth(np.array(chip.boxes, np.float32).reshape(-1, 4), np.array(chip.labels, np.int64)),
-                np.array(chip.statistics),
-            )
-            for chip in cut.chips
-        ]
-        if cut.likeness:
-            name = scene_name(source, image)
-            scenes.append(
-                _Scene(name, origin(source, image), cut.model_copy(update={"chips": []}), cut.likeness, chips)
-            )
-    return scenes
-
-
-def _check_copies(scenes: list[_Scene], earlier: list[_Scene], drawn: bool, source: Source) -> list[_Scene]:
-    """Given splits are kept whole, and their copies reported. A drawn split loses its copies."""
-    if not scenes or not earlier:
-        return scenes
-    likenesses = [scene.likeness for scene in scenes], [scene.likeness for scene in earlier]
-    origins = {scene.origin: index for index, scene in enumerate(earlier)}
-    repeats = {index: origins[scene.origin] for index, scene in enumerate(scenes) if scene.origin in origins}
-    repeats |= copies.same_pictures(*likenesses)
-    for index, other in repeats.items():
-        tally = source.dropped if drawn else source.notes
-        tally.add("held-out scenes that copy another split's", f"{scenes[index].name} and {earlier[other].name}")
-    for index, other in copies.shared_ground(*likenesses).items():
-        if index not in repeats:
-            pair = f"{scenes[index].name} and {earlier[other].name}"
-            source.notes.add("held-out scenes that overlap another split's on the map", pair)
-    return [scene for index, scene in enumerate(scenes) if not (drawn and index in repeats)]
-
-
-def _preprocessing(everything: list[_Scene], training: list[_Scene], settings: DataSettings) -> Preprocessing:
-    def kind(cut: CutScene) -> str:
-        if cut.night_band:
-            return "VIIRS radiance"
-        if cut.dtype == "uint8" and cut.bands in (1, 3) and not settings.stretch:
-            return "an 8-bit picture"
-        return f"{cut.bands}-band {'float' if 'float' in cut.dtype else cut.dtype}"
-
-    first = training[0]
-    if odd := next((scene for scene in everything if kind(scene.cut) != kind(first.cut)), None):
-        raise InputError(
-            f"A data set needs one kind of imagery: {first.name} is {kind(first.cut)}, {odd.name} is {kind(odd.cut)}."
-        )
-    chips = [chip for scene in training for chip in scene.chips]
-    if chips[0].statistics.size:
-        stretch = fit_linear([chip.statistics for chip in chips], np.array([len(chip.truth) > 0 for chip in chips]))
-    else:
-        stretch = Stretch(kind="viirs" if first.cut.night_band or settings.stretch else "byte")
-    return Preprocessing(
-        bands=max(scene.cut.bands for scene in everything),
-        stretch=stretch,
-        eight_bit=first.cut.dtype == "uint8",
-        window=max(max(chip.window.width, chip.window.height) for scene in everything for chip in scene.chips),
-        variable=settings.variable,
+def _linear_stretch(pieces: Sequence[Piece]) -> Stretch:
+    """Fitted to the training chips. It is refused if it would leave the objects no contrast."""
+    training = [chip for piece in pieces if piece.split == "train" for chip in piece.cut.chips]
+    labelled = [
+        (piece, own) for piece in pieces if (own := [chip.statistics for chip in piece.cut.chips if len(chip.labels)])
+    ]
+    has_objects = np.array([len(chip.labels) > 0 for chip in training])
+    stretch = fit_linear(
+        [chip.statistics for chip in training], has_objects, [each for _, own in labelled for each in own]
     )
+    drowned = [piece for piece, own in labelled if all(map(stretch.drowns, own))]
+    # A few faint objects are part of any data set. Where most are, the range is wrong.
+    flat = drowned * (2 * len(drowned) >= len(labelled)) or [
+        piece for piece, own in labelled if all(map(stretch.flattens, own))
+    ]
+    if flat:
+        widest = max(
+            pieces, key=lambda piece: max(np.nan_to_num(chip.statistics[:, 3]).max() for chip in piece.cut.chips)
+        )
+        raise InputError(
+            f"The values of the data set run from {min(stretch.low):.4g} to {max(stretch.high):.4g}, which leaves the "
+            f"objects of {flat[0].title} no contrast. Look for other units, or for a fill value that is not declared "
+            f"as nodata. The values vary most in {widest.title}."
+        )
+    return stretch
 
 
-def _write_index(scenes: list[_Scene], out: str) -> Split:
-    chips = [chip for scene in scenes for chip in scene.chips]
-    shards = {chip.shard.sha256: chip.shard for chip in chips}
-    numbers = {checksum: number for number, checksum in enumerate(shards)}
-    truth = Truth.join([chip.truth for chip in chips])
+def _write_index(pieces: Sequence[Piece], classes: Sequence[str], out: str) -> Split:
+    chips = [(piece, chip) for piece in pieces for chip in piece.cut.chips]
+    shards = {shard.sha256: shard for piece in pieces for shard in piece.cut.shards.values()}
+    numbers, labels = ({name: number for number, name in enumerate(names)} for names in (shards, classes))
+    truths = []
+    for piece, chip in chips:
+        relabelled = np.array([*(labels.get(name, ANY_CLASS) for name in piece.cut.classes), ANY_CLASS])
+        ignored = chip.ignored.reshape(-1, 5).astype(np.float32)
+        ignored[:, 4] = relabelled[ignored[:, 4].astype(int)]
+        truths.append(Truth(chip.boxes.reshape(-1, 4).astype(np.float32), relabelled[chip.labels.astype(int)], ignored))
+    truth = Truth.join(truths)
     index = ChipIndex(
-        scene=np.array([scene.name.encode(errors="replace") for scene in scenes for _ in scene.chips]),
-        window=np.array([chip.window for chip in chips]),
-        shard=np.array([numbers[chip.shard.sha256] for chip in chips]),
-        place=np.array([chip.place for chip in chips]),
-        first_box=np.cumsum([0, *(len(chip.truth) for chip in chips)]),
+        scene=np.array([piece.name for piece, _ in chips]),
+        window=np.array([chip.window for _, chip in chips]),
+        shard=np.array([numbers[piece.cut.shards[chip.shard].sha256] for piece, chip in chips]),
+        place=np.array([chip.place for _, chip in chips]),
+        first_box=np.cumsum([0, *map(len, truths)]),
         boxes=truth.boxes,
         labels=truth.labels,
+        first_ignored=np.cumsum([0, *(len(each.ignored) for each in truths)]),
+        ignored=truth.ignored,
+        thumbnail=np.repeat(np.arange(len(pieces)), [len(piece.cut.chips) for piece in pieces]),
+        thumbnails=_thumbnails(pieces),
     )
+    shown = index.window, index.first_box, index.boxes, index.labels, index.first_ignored, index.ignored
     return Split(
-        scenes=len({scene.name for scene in scenes}),
+        scenes=len({piece.name for piece in pieces}),
         chips=len(chips),
         boxes=len(truth),
         index=StoredFile.write(out, "indexes", index.to_bytes()),
         shards=list(shards.values()),
+        content=digest([chip.content for _, chip in chips], [array_digest(array) for array in shown]),
     )

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from data_io import geo
-from data_io.scenes.hdf5 import read_values
+from data_io.scenes.cf import read_values
 from detectors.errors import InputError
 from detectors.structures import Array, Window
 

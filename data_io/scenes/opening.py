@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from data_io import storage
+from data_io.ownership import without_own_files
 from data_io.scenes import hdf5, picture, viirs
 from data_io.scenes.base import Scene
+from data_io.scenes.side_files import side_files
 from detectors.errors import InputError
 
 RASTER_SUFFIXES = (".tif", ".tiff", ".jp2")
@@ -27,7 +29,7 @@ def find_imagery(locations: Iterable[str | os.PathLike[str]]) -> list[str]:
         if re.search(r"[*?\[]", uri) and not storage.exists(uri):
             inside = list(filter(is_imagery, storage.matching(uri)))
         elif storage.is_folder(uri):
-            inside = [file.uri for file in storage.list_files(uri) if is_imagery(file.uri)]
+            inside = [file.uri for file in without_own_files(storage.list_files(uri), uri) if is_imagery(file.uri)]
         else:
             inside = [uri]
         if not inside:
@@ -49,13 +51,13 @@ def open_scene(location: str | os.PathLike[str], variable: str | None = None) ->
             radiances = [file[path] for path in viirs.RADIANCES if path in file]
             dataset = radiances[0] if radiances and variable is None else hdf5.image_dataset(uri, file, variable)
             yield viirs.ViirsScene(uri, dataset) if dataset in radiances else hdf5.Hdf5Scene(uri, dataset)
-    elif suffix in RASTER_SUFFIXES or picture.is_deep_colour_png(uri):
+    elif suffix not in SUFFIXES:
+        raise InputError(f"{uri} is not a kind of imagery that satdet reads ({', '.join(SUFFIXES)}).")
+    elif (beside := side_files([uri])[0]) or suffix in RASTER_SUFFIXES or picture.is_deep_colour_png(uri):
         from data_io.scenes.raster import open_raster  # a host without rasterio can still train on the rest
 
-        with open_raster(uri) as scene:
-            yield scene
-    elif suffix in picture.SUFFIXES:
-        with picture.open_picture(uri) as scene:
+        with open_raster(uri, beside) as scene:
             yield scene
     else:
-        raise InputError(f"{uri} is not a kind of imagery that satdet reads ({', '.join(SUFFIXES)}).")
+        with picture.open_picture(uri) as scene:
+            yield scene

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
+import time
+from datetime import datetime
 from functools import cached_property, lru_cache
 
 import h5py
@@ -19,6 +22,8 @@ RADIANCES = ("observation_data/DNB_observations", "All_Data/VIIRS-DNB-SDR_All/Ra
 
 _L1B = re.compile(r"(?P<satellite>V(?:NP|J\d))0(?P<product>[23])DNB(?:_NRT)?\.A(?P<time>\d{7}\.\d{4})\.", re.I)
 _SDR = re.compile(r"(?P<product>[A-Z-]*(?:SVDNB|GDNBO)[A-Z-]*)_(?P<satellite>\w{3})_(?P<time>d\d{8}_t\d{7})_", re.I)
+RELISTING_SECONDS = 60
+
 _AUTHORS_PATCH = re.compile(r"(\d{7}\.\d{4})_\d\d$")
 
 
@@ -30,14 +35,37 @@ def granule_of(uri: str) -> str | None:
     return match[1] if match else None
 
 
+def observed(uri: str) -> tuple[str, datetime] | None:
+    """The satellite and the start time that a granule's name gives. The authors' patches are from Suomi NPP."""
+    if (granule := granule_of(uri)) is None:
+        return None
+    satellite, _, start = granule.partition(".") if granule[0].isalpha() else ("NPP", ".", granule)
+    layout, length = ("D%Y%m%d_T%H%M%S", 17) if start.startswith("D") else ("%Y%j.%H%M", 12)
+    try:
+        return {"VNP": "NPP", "VJ1": "J01", "VJ2": "J02"}.get(satellite, satellite), datetime.strptime(
+            start[:length], layout
+        )
+    except ValueError:
+        return None
+
+
 def is_geolocation_only(uri: str) -> bool:
     match = _L1B.match(storage.name(uri)) or _SDR.match(storage.name(uri))
     return match is not None and match["product"].upper() in ("3", "GDNBO")
 
 
+def geolocation_file(uri: str) -> str | None:
+    """A granule's partner in its folder, which is listed again only once it may have changed."""
+    if (granule := granule_of(uri)) is None:
+        return None
+    folder = storage.parent(uri)
+    version = os.stat(folder).st_mtime_ns if storage.is_local(folder) else int(time.monotonic() / RELISTING_SECONDS)
+    return _geolocation_files(folder, version).get(granule)
+
+
 @lru_cache(maxsize=8)
-def _geolocation_files(folder: str) -> dict[str | None, str]:
-    """By granule. The latest creation stamp sorts last. Kept, or an archive's folder would be listed for each file."""
+def _geolocation_files(folder: str, version: int) -> dict[str | None, str]:
+    """By granule. The latest creation stamp sorts last."""
     return {
         granule_of(uri): uri
         for uri in storage.children(folder)
@@ -48,6 +76,7 @@ def _geolocation_files(folder: str) -> dict[str | None, str]:
 class ViirsScene(Hdf5Scene):
     def __init__(self, uri: str, dataset: h5py.Dataset) -> None:
         super().__init__(uri, dataset, night_band=True)
+        self.pixel_size = None  # every granule has the same, and measuring it would read the geolocation
 
     def read(self, window: Window) -> RawPixels:
         pixels = super().read(window)
@@ -76,12 +105,7 @@ class ViirsScene(Hdf5Scene):
         """The file that holds the geolocation: this one, or its partner in the same folder."""
         if names := layout_of(self._dataset.file):
             return self.uri, names
-        folder, granule = storage.parent(self.uri), granule_of(self.uri)
-        if granule is None:
-            return None
-        if granule not in _geolocation_files(folder):
-            _geolocation_files.cache_clear()  # it may have arrived since
-        if uri := _geolocation_files(folder).get(granule):
+        if uri := geolocation_file(self.uri):
             with open_hdf5(uri) as file:
                 if names := layout_of(file):
                     return uri, names

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from detectors import boxes as box_ops
-from detectors.structures import Array, Detections, Truth
+from detectors.structures import ANY_CLASS, Array, Detections, Truth
 
 MIN_IOU = 0.5
 
@@ -29,6 +29,16 @@ def match(truth: Truth, found: Detections) -> Array:
         if partners[guess[pair]] < 0 and not taken[true[pair]]:
             partners[guess[pair]], taken[true[pair]] = true[pair], True
     return partners
+
+
+def scored(truth: Truth, found: Detections) -> Detections:
+    """Without the detections that match no object and lie in an ignored region of their class."""
+    counted = np.append(truth.labels, -1)[match(truth, found)] == found.labels
+    excused = np.zeros(len(found), bool)
+    for *box, label in truth.ignored:
+        inside = box_ops.shares_inside(found.boxes, np.array([box]))[:, 0] >= MIN_IOU
+        excused |= inside & ((found.labels == label) | (label == ANY_CLASS))
+    return found[counted | ~excused]
 
 
 def outcomes(truth: Truth, found: Detections) -> Truth:

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from detectors.boxes import to_corner_and_size
-from detectors.structures import Array, Detections, Truth
+from detectors.structures import ANY_CLASS, Array, Detections, Truth
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10).tolist()
 ROWS_AT_ONCE = 1000
@@ -51,14 +51,12 @@ def compute_metrics(
     found: Sequence[Detections],
     classes: Sequence[str],
     confidence: float | None = None,
-    crowds: Array | None = None,
 ) -> Metrics:
     """Scores detections image by image. There must be at least one true box.
 
-    Without `confidence`, the one with the best mean F1 is used. `crowds` marks COCO's crowd regions
-    among all the true boxes, in order.
+    Without `confidence`, the one with the best mean F1 is used. Ignored regions count as COCO's crowds do.
     """
-    return score_with_curves(truths, found, classes, confidence, crowds)[0]
+    return score_with_curves(truths, found, classes, confidence)[0]
 
 
 def score_with_curves(
@@ -66,20 +64,19 @@ def score_with_curves(
     found: Sequence[Detections],
     classes: Sequence[str],
     confidence: float | None = None,
-    crowds: Array | None = None,
 ) -> tuple[Metrics, dict[str, Array]]:
     """The metrics, and each class's precision at IoU 0.5 for 101 recalls from 0 to 1."""
     truth, guesses = Truth.join(truths), Detections.join(found)
     truth_images = np.repeat(np.arange(len(truths)), [len(part) for part in truths])
+    crowd_images, crowds = _crowds(truths, len(classes))
     guess_images = np.repeat(np.arange(len(found)), [len(part) for part in found])
-    counted = np.ones(len(truth), bool) if crowds is None else ~crowds
     coco_truth = hotcoco.COCO.from_arrays(
         [{"id": image} for image in range(len(truths))],
         [{"id": label, "name": name} for label, name in enumerate(classes)],
-        truth_images,
-        truth.labels,
-        to_corner_and_size(truth.boxes),
-        iscrowd=~counted,
+        np.concatenate([truth_images, crowd_images]),
+        np.concatenate([truth.labels, crowds.labels]),
+        to_corner_and_size(np.concatenate([truth.boxes, crowds.boxes])),
+        iscrowd=np.arange(len(truth) + len(crowds)) >= len(truth),
     )
     rows = np.column_stack([guess_images, to_corner_and_size(guesses.boxes), guesses.scores, guesses.labels])
     evaluators = (coco_truth, coco_truth.load_res(rows), max(map(len, found)))
@@ -90,7 +87,7 @@ def score_with_curves(
     precisions = evaluation.eval["precision"][..., 0, 0]  # (thresholds, recalls, classes)
     average_precision = precisions.mean(axis=1)
 
-    outcomes = _outcomes(_evaluate(*evaluators, [0.5]), guesses, truth.labels[counted])
+    outcomes = _outcomes(_evaluate(*evaluators, [0.5]), guesses, truth.labels)
     if confidence is None:
         confidence = _best_f1_confidence(list(outcomes.values()))
     overlaps = np.concatenate([_best_overlaps(*pair, confidence) for pair in zip(truths, found, strict=True)])
@@ -104,11 +101,19 @@ def score_with_curves(
             map50_95=average_precision[:, label].mean(),
             precision=float(precision),
             recall=float(recall),
-            iou=overlaps[counted & (truth.labels == label)].mean(),
+            iou=overlaps[truth.labels == label].mean(),
         )
     means = {key: np.mean([getattr(figures, key) for figures in per_class.values()]) for key in Figures.model_fields}
     curves = {classes[label]: precisions[0, :, label] for label in outcomes}
     return Metrics(**means, confidence=confidence, per_class=per_class), curves
+
+
+def _crowds(truths: Sequence[Truth], classes: int) -> tuple[Array, Truth]:
+    """The ignored regions and the image of each. One of no particular class is repeated for every class."""
+    regions = Truth.join(truths).ignored
+    images = np.repeat(np.arange(len(truths)), [len(part.ignored) for part in truths])
+    rows, labels = np.nonzero((regions[:, 4:] == np.arange(classes)) | (regions[:, 4:] == ANY_CLASS))
+    return images[rows], Truth(regions[rows, :4], labels)
 
 
 def _evaluate(truth: hotcoco.COCO, guesses: hotcoco.COCO, most: int, thresholds: list[float]) -> hotcoco.COCOeval:

@@ -28,7 +28,7 @@ class AnchorHead(Head):
     """`geometry` is (images, cells, anchors, 4); `logits` (images, cells, anchors, 1 + classes), objectness first."""
 
     def __init__(self, channels: Sequence[int], classes: int, anchors: Anchors) -> None:
-        super().__init__()
+        super().__init__(len(channels))
         self.classes = classes
         self.anchors = np.array(anchors, np.float32)
         self.outputs = nn.ModuleList()
@@ -53,7 +53,7 @@ class AnchorHead(Head):
         return boxes.flatten(1, 2), scores.flatten(1, 2)
 
     def candidates(self, objects: Objects, tiny_boxes: bool) -> list[Rows]:
-        grids = base.square_grids(objects.side, len(self.outputs))
+        grids = base.square_grids(objects.side, self.levels)
         matches = match_anchors(objects.boxes, self.anchors, grids, tiny_boxes)
         cells, wanted = base.locate(objects, matches.box, matches.cell, grids)
         strides = np.array([grid.stride for grid in grids], np.float32)[matches.level, None]
@@ -74,11 +74,13 @@ class AnchorHead(Head):
         overlaps = complete_iou(guesses, tables["wanted"])
         targets = logits.new_zeros(len(logits)).scatter_reduce_(0, slots, overlaps.detach(), "amax")
         objectness = functional.binary_cross_entropy_with_logits(logits[:, 0], targets, reduction="none")
+        objectness = objectness.view(images, -1, PER_CELL)
+        objectness = objectness * (tables["taught"][..., None] | (targets.view_as(objectness) > 0))
         weights = [
             logits.new_full((grid.height * grid.width,), OBJECT_GAIN * balance * (grid.stride / 640) ** 2)
             for grid, balance in zip(raw.grids, LEVEL_BALANCE, strict=True)
         ]
-        weighted = (objectness.view(images, -1, PER_CELL).mean(2) * torch.cat(weights)).sum()
+        weighted = (objectness.mean(2) * torch.cat(weights)).sum()
 
         def mean_by_level(values: Tensor) -> LossTerm:
             return LossTerm((values[:, None] * levels).sum(0), levels.sum(0))

@@ -17,7 +17,10 @@ from detectors.layers.roles import readout
 from detectors.structures import COARSEST_STRIDE, Array
 
 Tables = Mapping[str, Tensor]
-"""One batch's columns of a head's `candidates`, on the device. Each is padded with zeros, which must change nothing."""
+"""One batch's columns of a head's `candidates`, on the device. Each is padded with zeros, which must change nothing.
+
+Beside them is `taught` (images, cells). Where it is false, a cell that answers for no object adds nothing to the loss.
+"""
 
 
 class Grid(NamedTuple):
@@ -68,6 +71,10 @@ class Rows(NamedTuple):
 class Head(nn.Module, ABC):
     fixed_shapes = True
     """No shape in training depends on a value on the device, so a step can be captured."""
+
+    def __init__(self, levels: int) -> None:
+        super().__init__()
+        self.levels = levels
 
     @abstractmethod
     def candidates(self, objects: Objects, tiny_boxes: bool) -> list[Rows]:
@@ -146,6 +153,11 @@ def cell_centres(grids: Sequence[Grid], device: torch.device) -> tuple[Tensor, T
 def one_hot(labels: Tensor, classes: int) -> Tensor:
     """(n,) -> (n, classes) in float32. On a CPU, torch's own reads the labels to check them."""
     return (labels[:, None] == torch.arange(classes, device=labels.device)).float()
+
+
+def counted(tables: Tables, slots: Tensor, answering: Tensor) -> Tensor:
+    """(images x cells,): 1 for the cells whose scores the loss counts. `answering` marks the slots with an object."""
+    return tables["taught"].flatten().float().scatter_reduce_(0, slots, answering.float(), "amax")
 
 
 def prior_logit(objects: float, stride: int) -> float:

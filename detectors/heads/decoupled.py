@@ -31,7 +31,7 @@ class DecoupledHead(Head):
     """
 
     def __init__(self, channels: Sequence[int], classes: int) -> None:
-        super().__init__()
+        super().__init__(len(channels))
         width = channels[0]
         self.stems = nn.ModuleList(ConvUnit(inputs, width) for inputs in channels)
         self.box_branches, self.class_branches = (
@@ -51,7 +51,7 @@ class DecoupledHead(Head):
 
     def candidates(self, objects: Objects, tiny_boxes: bool) -> list[Rows]:
         """A row is a box, with the cells around its centre. So every box has some, whatever `tiny_boxes` says."""
-        grids = base.square_grids(objects.side, len(self.stems))
+        grids = base.square_grids(objects.side, self.levels)
         near, inside = _central_cells(objects.boxes, grids)
         slots, wanted = base.locate(objects, np.arange(len(near))[:, None], near, grids)
         return [Rows(objects.batch, {"slots": slots, "wanted": wanted, "inside": inside, "labels": objects.labels})]
@@ -71,9 +71,10 @@ class DecoupledHead(Head):
         errors = functional.binary_cross_entropy_with_logits(
             picked[..., 1:], classes * overlaps.detach()[..., None], reduction="none"
         )
+        against = functional.softplus(logits[:, 0]) * base.counted(tables, slots.flatten(), won.flatten())
         totals = {
             "box": BOX_GAIN * (won * (1 - overlaps.square())).sum(),
-            "objectness": functional.softplus(logits[:, 0]).sum() - (won * picked[..., 0]).sum(),
+            "objectness": against.sum() - (won * picked[..., 0]).sum(),
             "class": (won * errors.sum(2)).sum(),
         }
         return {name: LossTerm(GAIN * total, won.sum().float()) for name, total in totals.items()}

@@ -21,7 +21,7 @@ class DistributionHead(Head):
     """`geometry` is (images, cells, 4 x BINS) for the left, top, right and bottom; `logits` are the classes'."""
 
     def __init__(self, channels: Sequence[int], classes: int) -> None:
-        super().__init__()
+        super().__init__(len(channels))
         self.classes = classes
         box_width, class_width = max(channels[0] // 4, 4 * BINS), max(channels[0], min(classes, 100))
         # Boxes start about three cells wide. From a flat distribution they would start at fifteen, and
@@ -44,7 +44,7 @@ class DistributionHead(Head):
         return centres.repeat(1, 2) + _boxes(raw.geometry) * strides, raw.logits.float().sigmoid()
 
     def candidates(self, objects: Objects, tiny_boxes: bool) -> list[Rows]:
-        grids = base.square_grids(objects.side, len(self.box_branches))
+        grids = base.square_grids(objects.side, self.levels)
         pairs = candidate_pairs(objects.boxes, grids, tiny_boxes)
         slots, wanted = base.locate(objects, pairs.box, pairs.cell, grids)
         batch = objects.batch[pairs.box]
@@ -65,7 +65,11 @@ class DistributionHead(Head):
         wanted, picked = wanted[chosen], geometry.index_select(0, slots[chosen]).float()
         box = 1 - complete_iou(_boxes(picked), wanted)
         # Binary cross-entropy is softplus(logit) - target x logit, and few targets are not zero.
-        classification = functional.softplus(logits).sum() - (targets * logits.index_select(0, entries[chosen])).sum()
+        against = (
+            functional.softplus(logits).view(-1, self.classes)
+            * base.counted(tables, slots[chosen], targets > 0)[:, None]
+        )
+        classification = against.sum() - (targets * logits.index_select(0, entries[chosen])).sum()
         count = targets.sum()
         return {
             "box": LossTerm(BOX_GAIN * (targets * box).sum(), count),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import MultiScaleRoIAlign
 
 from detectors.heads import base
-from detectors.heads.base import Head, LossTerm, Objects, RawOutput, Rows, Tables
+from detectors.heads.base import Grid, Head, LossTerm, Objects, RawOutput, Rows, Tables
 from detectors.layers.roles import readout
 
 ANCHOR_SIDES = (8, 16, 32, 64, 128)
@@ -40,12 +41,12 @@ class TwoStageHead(Head):
     fixed_shapes = False
 
     def __init__(self, width: int, classes: int) -> None:
-        super().__init__()
+        super().__init__(len(ANCHOR_SIDES) - 1)  # the last level is pooled from the one before
         anchors = rpn.AnchorGenerator([(side,) for side in ANCHOR_SIDES], [ASPECTS] * len(ANCHOR_SIDES))
-        self.proposer = rpn.RegionProposalNetwork(
+        self.proposer = _Proposer(
             anchors, _Float32Proposals(width, len(ASPECTS)), 0.7, 0.3, 256, 0.5, PROPOSALS, PROPOSALS, 0.7
         )
-        self.regions = roi_heads.RoIHeads(
+        self.regions = _Regions(
             MultiScaleRoIAlign(["0", "1", "2", "3"], POOLED_SIDE, 2, canonical_scale=224 // 4),
             faster_rcnn.TwoMLPHead(width * POOLED_SIDE**2, 4 * width),
             _Float32Predictor(4 * width, 1 + classes),
@@ -65,7 +66,7 @@ class TwoStageHead(Head):
         images = ImageList(finest.new_empty(len(finest), 0, *sizes[0]), sizes)
         levels = [*pyramid, functional.max_pool2d(pyramid[-1], 1, 2)]
         features = {str(number): level.float() for number, level in enumerate(levels)}
-        targets = [_objects_of(image, tables) for image in range(len(finest))] if tables else None
+        targets = [_objects_of(image, tables, grids[0]) for image in range(len(finest))] if tables else None
         proposals, losses = self.proposer(images, features, targets)
         if self.training:
             losses |= self.regions(features, proposals, sizes, targets)[1]
@@ -96,9 +97,33 @@ class TwoStageHead(Head):
         }
 
 
-def _objects_of(image: int, tables: Tables) -> dict[str, Tensor]:
+def _objects_of(image: int, tables: Tables, finest: Grid) -> dict[str, Tensor]:
     own = (tables["images"] == image) & (tables["labels"] > 0)
-    return {"boxes": tables["boxes"][own], "labels": tables["labels"][own]}
+    taught = tables["taught"][image, : finest.height * finest.width].view(finest.height, finest.width)
+    return {"boxes": tables["boxes"][own], "labels": tables["labels"][own], "taught": taught}
+
+
+def _unsampled_where_ignored(labels: Tensor, boxes: Tensor, taught: Tensor) -> Tensor:
+    """torchvision samples no box of label -1. Background gets that label if its centre is in an ignored region."""
+    stride = base.strides(len(ANCHOR_SIDES) - 1)[0]
+    column, row = ((boxes[:, :2] + boxes[:, 2:]) / (2 * stride)).long().clamp(0, len(taught) - 1).T
+    return labels.masked_fill((labels == 0) & ~taught[row, column], -1)
+
+
+class _Proposer(rpn.RegionProposalNetwork):  # type: ignore[misc]
+    def assign_targets_to_anchors(self, anchors: list[Tensor], targets: list[dict[str, Tensor]]) -> Any:
+        labels, boxes = super().assign_targets_to_anchors(anchors, targets)
+        return list(map(_unsampled_where_ignored, labels, anchors, (each["taught"] for each in targets))), boxes
+
+
+class _Regions(roi_heads.RoIHeads):  # type: ignore[misc]
+    def select_training_samples(self, proposals: list[Tensor], targets: list[dict[str, Tensor]]) -> Any:
+        self._taught = [each["taught"] for each in targets]
+        return super().select_training_samples(proposals, targets)
+
+    def assign_targets_to_proposals(self, proposals: list[Tensor], *objects: list[Tensor]) -> Any:
+        matches, labels = super().assign_targets_to_proposals(proposals, *objects)
+        return matches, list(map(_unsampled_where_ignored, labels, proposals, self._taught))
 
 
 # torchvision decodes boxes in the type of these outputs.

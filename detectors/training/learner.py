@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.profiler import record_function
 
 from detectors.hardware import Hardware, upload
+from detectors.heads.base import LossTerm
 from detectors.model import Detector
 from detectors.training.drawing import Step, draw
 from detectors.training.flat import Flat
@@ -126,18 +127,29 @@ class Learner:
         with record_function("network"), self.hardware.autocast():
             raw = self._network(images, step.tensors)
         with record_function("loss"):
-            terms = self._loss(raw, step.tensors, self.settings.tiny_boxes)
-            counts = [term.divisor.flatten() for term in terms.values()]
-            totals = self.ranks.sum(torch.cat(counts)).clamp(min=1).split([len(count) for count in counts])
-            losses = {
-                name: (term.total / total).sum() for (name, term), total in zip(terms.items(), totals, strict=True)
-            }
+            losses = self._shares(self._loss(raw, step.tensors, self.settings.tiny_boxes))
             # The papers' rates are for a loss summed over the batch.
             objective = self.scaler.scale(torch.stack(list(losses.values())).sum() * step.batch)
         with record_function("backward"):
             torch._foreach_copy_(self._gradients, torch.autograd.grad(objective, self._parameters))
             self.ranks.sum(self.optimiser.gradient)
         return {name: loss.detach() for name, loss in losses.items()}
+
+    def _shares(self, terms: dict[str, LossTerm]) -> Losses:
+        counts = [term.divisor.flatten() for term in terms.values()]
+        totals = self.ranks.sum(torch.cat(counts)).clamp(min=1).split([len(count) for count in counts])
+        return {name: (term.total / total).sum() for (name, term), total in zip(terms.items(), totals, strict=True)}
+
+    @torch.no_grad()
+    def trial_loss(self, step: Step, frozen: bool) -> float:
+        """The whole batch's loss with batch norm frozen or not. Nothing is learned from it."""
+        self.freeze_statistics(frozen)
+        statistics, images = self._statistics.clone(), draw(step, self.hardware)
+        with self.hardware.autocast():
+            raw = self.model(images, step.tensors)
+        self._statistics.copy_(statistics)
+        shares = self._shares(self.model.head.loss(raw, step.tensors, self.settings.tiny_boxes))
+        return float(self.ranks.sum(torch.stack(list(shares.values()))).sum())
 
     def share_statistics(self) -> None:
         """Each rank keeps those of its own images, which doesn't affect training. This gives all of them rank 0's."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from detectors.heads.base import Head, Objects, Rows
+from detectors.heads.base import Head, Objects, Rows, square_grids
+from detectors.heads.task_aligned import candidate_pairs
 from detectors.samples import Samples, Views
 from detectors.structures import Array, enumerate_groups
 from detectors.training.ranks import Ranks
@@ -34,10 +35,23 @@ def step_tables(samples: Samples, head: Head, tiny_boxes: bool, ranks: Ranks) ->
     truth = samples.truth[order]
     objects = Objects(samples.canvas.side, truth.boxes, truth.labels, share[order], image[order])
     tables = {name: getattr(views, name).astype(np.float32) for name in ("first", "pitch", "gain")}
-    tables["turned"] = views.turned
+    tables["turned"], tables["taught"] = views.turned, _taught_cells(samples, head.levels, ranks)
     for rows in head.candidates(objects, tiny_boxes):
         tables |= _padded(rows, steps, ranks)
     return tables
+
+
+def _taught_cells(samples: Samples, levels: int, ranks: Ranks) -> Array:
+    """(steps, images, cells): false for the cells that might answer for something in an ignored region."""
+    grids, (steps, batch) = square_grids(samples.canvas.side, levels), samples.views.gain.shape
+    step, place = np.divmod(samples.truth.ignored[:, 4].astype(np.int64), batch)
+    image, rank = np.divmod(place, ranks.size)
+    own = np.flatnonzero(rank == ranks.rank)
+    pairs = candidate_pairs(samples.truth.ignored[own, :4], grids, tiny_boxes=True)
+    cells = sum(grid.height * grid.width for grid in grids)
+    taught = np.ones((steps, len(range(ranks.rank, batch, ranks.size)), cells), bool)
+    taught[step[own][pairs.box], image[own][pairs.box], pairs.cell] = False
+    return taught
 
 
 def _padded(rows: Rows, steps: int, ranks: Ranks) -> dict[str, Array]:

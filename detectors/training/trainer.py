@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -19,6 +20,8 @@ from detectors.training.feed import Feed, Source
 from detectors.training.history import EpochRecord
 from detectors.training.learner import Learner
 from detectors.training.replay import Losses
+
+TRIAL_BATCHES, FREEZING_TOLERANCE = 3, 1.05
 
 
 class Trainer:
@@ -55,22 +58,39 @@ class Trainer:
                 self._best = copy.deepcopy(self.learner.average.state_dict())
             yield record
 
-    def steps(self, epoch: int) -> Iterator[Losses]:
+    def steps(self, epoch: int, may_freeze: bool = True) -> Iterator[Losses]:
         """Takes the epoch's steps, and yields after each."""
         # For the layers that draw: stochastic depth, and a two-stage head's samples.
         torch.manual_seed(hash((self._seed, epoch, self.learner.ranks.rank)))
         # Whole chips are mostly background. Their statistics would upset weights that were learned on crops.
-        self.learner.freeze_statistics(self.data.follows_crops(epoch))
+        self.learner.freeze_statistics(may_freeze and self.data.follows_crops(epoch))
         marks = self._marks(epoch)
         schedule = self.learner.schedule(marks)
-        batch = "recipe.full_size_batch" if self.data.follows_crops(epoch) else "recipe.batch"
-        with _fitting_in_memory(f"{batch} or data.tile"):
+        with self._fitting_a_batch(epoch):
             for number, step in enumerate(self.feed.steps(epoch)):
                 if self.interruption:
                     raise self.interruption
                 losses = self.learner.step(step, schedule[number])
                 self.progress = marks[number + 1]
                 yield losses
+
+    def _freezing_is_harmless(self, epoch: int) -> bool:
+        """Whether the running statistics serve the epoch's first batches about as well as their own do.
+
+        After a few steps on small batches they lag far behind the weights, and can raise the loss a thousandfold.
+        """
+        torch.manual_seed(hash((self._seed, epoch, self.learner.ranks.rank)))
+        with self._fitting_a_batch(epoch):
+            trials = [
+                [self.learner.trial_loss(step, frozen) for frozen in (True, False)]
+                for step in islice(self.feed.steps(epoch), TRIAL_BATCHES)
+            ]
+        frozen, unfrozen = map(sum, zip(*trials, strict=True))
+        return frozen <= FREEZING_TOLERANCE * unfrozen
+
+    def _fitting_a_batch(self, epoch: int) -> AbstractContextManager[None]:
+        batch = "recipe.full_size_batch" if self.data.follows_crops(epoch) else "recipe.batch"
+        return _fitting_in_memory(f"{batch} or data.tile")
 
     def _marks(self, epoch: int) -> list[float]:
         """The fractional epochs at which its steps start and end."""
@@ -79,7 +99,7 @@ class Trainer:
 
     def _train(self, epoch: int) -> dict[str, float]:
         sums: dict[str, Tensor] = {}
-        for losses in self.steps(epoch):
+        for losses in self.steps(epoch, self.data.follows_crops(epoch) and self._freezing_is_harmless(epoch)):
             sums = {name: loss + sums.get(name, 0) for name, loss in losses.items()}
         means = self.learner.ranks.sum(torch.stack(list(sums.values()))) / self.data.steps(epoch)
         if not all(self.learner.ranks.gather(bool(means.isfinite().all()) and self.learner.is_finite())):

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ray_jobs.commands.options import AsJson, HomeOption, Settings, output
+from ray_jobs.commands.options import AsJson, Settings, output
 
 
 def patches(
@@ -36,7 +36,7 @@ def prepare(
     source: Annotated[str, typer.Argument(help="A folder, a data.yaml, or a COCO or xView file.")],
     out: Annotated[str, output("URI", "Where the data set goes.")],
     settings: Settings = None,
-    home: HomeOption = None,
+    home: Annotated[str | None, typer.Option(hidden=True)] = None,  # accepted as the other commands accept it
     as_json: AsJson = False,
 ) -> None:
     """Build a data set from imagery and labels, and print its statistics."""
@@ -44,12 +44,11 @@ def prepare(
     from data_io.preparation.prepare import CONTACT_SHEET
     from ray_jobs.datasets import prepare_dataset
     from ray_jobs.experiment import load_data_settings
-    from ray_jobs.home import home_location
     from ray_jobs.machines import cluster_address
     from ray_jobs.terminal import messages, results, say, show_dataset
 
     data_settings = load_data_settings(settings or ())
-    dataset = prepare_dataset(source, out, data_settings, storage.locate(home_location(home)), bool(cluster_address()))
+    dataset = prepare_dataset(source, out, data_settings, bool(cluster_address()))
     manifest, console = dataset.manifest, messages if as_json else results
     show_dataset(manifest, console)
     say(f"Data set: {dataset.uri}\nPicture:  {storage.join(dataset.uri, CONTACT_SHEET)}", console)

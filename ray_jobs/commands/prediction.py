@@ -30,6 +30,10 @@ def predict(
     ids: Annotated[
         str | None, typer.Option(metavar="TRUTH.json", help="Use this COCO file's image and class ids.")
     ] = None,
+    pixel_size: Annotated[
+        float | None,
+        typer.Option(min=1e-3, max=1e6, metavar="METRES", help="Of the scenes. [default: as their files say]"),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Detect objects in whole scenes. The same command resumes."""
@@ -37,7 +41,15 @@ def predict(
     from ray_jobs.terminal import results, say
 
     summary = predict_files(
-        weights, scenes, out, confidence=confidence, waves=waves, height_km=height, dark=dark, ids=ids
+        weights,
+        scenes,
+        out,
+        confidence=confidence,
+        waves=waves,
+        height_km=height,
+        dark=dark,
+        ids=ids,
+        pixel_size=pixel_size,
     )
     for reason, count in Counter(summary.skipped.values()).items():
         first = next(uri for uri, why in summary.skipped.items() if why == reason)
@@ -128,7 +140,7 @@ def score(
     from ray_jobs.terminal import show_metrics
 
     pair = read_pair(storage.locate(truth), storage.locate(found))
-    metrics = compute_metrics(pair.truths, pair.found, pair.classes, crowds=pair.crowds)
+    metrics = compute_metrics(pair.truths, pair.found, pair.classes)
     if as_json:
         print(json.dumps({"metrics": metrics.model_dump()}))
     else:

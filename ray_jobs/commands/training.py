@@ -69,7 +69,8 @@ def _train(model: str, data: str, settings: Sequence[str], home: str | None, as_
     if as_json:
         print(json.dumps(outcome.model_dump()))
     else:
-        say(f"The weights of epoch {outcome.epoch}, on the {outcome.split} split:", results)
+        less = f", less {outcome.seen_scenes:,} scene(s) that they were trained on" if outcome.seen_scenes else ""
+        say(f"The weights of epoch {outcome.epoch}, on the {outcome.split} split{less}:", results)
         show_metrics(outcome.metrics)
         say(f"Weights: {outcome.weights}\nPicture: {outcome.picture}\n{where_to_compare()}", results)
 

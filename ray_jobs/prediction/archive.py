@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import base64
 import io
-import json
 import os
 import re
-import time
-import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 
 from PIL import Image
 from pydantic import BaseModel
@@ -17,27 +14,31 @@ from pydantic import BaseModel
 from data_io import pictures, storage, writers
 from data_io.coco_results import read_ids
 from data_io.digests import code_digest, digest
-from data_io.findings import AIRGLOW_KM, Finding
-from data_io.labels.source import read_all
+from data_io.findings import AIRGLOW_KM, Finding, listed
+from data_io.ownership import is_own_picture, require_replaceable, write_output
 from data_io.scenes.opening import find_imagery
 from detectors.errors import InputError
 from ray_jobs.machines import cluster_address
+from ray_jobs.prediction.journal import Journal
+from ray_jobs.prediction.overlaps import repeated_objects
 from ray_jobs.prediction.survey import Survey, Surveyor, survey_on_cluster
 from ray_jobs.scan import load_weights, weights_file
 from ray_jobs.terminal import say, track
 
-SUFFIXES = (".geojson", ".csv", ".json")
 PICTURE_ENDING = ".detections.png"
 PICTURED_SCENES, PICTURE_SIDE = 9, 1600
-SAVE_SECONDS = 5.0
 WAVE_NAME = re.compile(r"wave|^a?gws?$", re.I)
 
 
 class Summary(BaseModel):
-    """`scenes` counts those that were searched. `failed` and `skipped` give the reason for each other one."""
+    """`scenes` counts those that were searched. `failed` and `skipped` give the reason for each other one.
+
+    `repeated` counts the detections that were left out because an overlapping scene has the same object.
+    """
 
     scenes: int
     detections: int
+    repeated: int
     out: str
     picture: str | None
     failed: dict[str, str]
@@ -54,15 +55,19 @@ def predict_files(
     height_km: float | None = None,
     dark: bool = False,
     ids: str | None = None,
+    pixel_size: float | None = None,
 ) -> Summary:
     """Writes the detections to `out`, and beside it a picture of the first scenes."""
     out = storage.locate(out)
     suffix = storage.suffix(out)
-    if suffix not in SUFFIXES:
-        raise InputError(f"--out must end in {', '.join(SUFFIXES)}, not {storage.name(out)}.")
+    if suffix not in writers.BEGINNINGS:
+        raise InputError(f"--out must end in {', '.join(writers.BEGINNINGS)}, not {storage.name(out)}.")
     if ids and (suffix != ".json" or storage.locate(ids) == out):
         raise InputError("--ids needs an --out that is another .json file.")
-    storage.require_writable(out)
+    picture = out[: -len(suffix)] + PICTURE_ENDING
+    require_replaceable(out, writers.BEGINNINGS[suffix].match)
+    # Beside satdet's own output it is satdet's too, though a release before 0.5.0 will not have marked it.
+    require_replaceable(picture, lambda head: is_own_picture(head) or storage.exists(out))
     uris = [uri for uri in find_imagery(scenes) if not uri.endswith(PICTURE_ENDING)]
     if not uris:
         raise InputError(f"Files that end in {PICTURE_ENDING} are satdet's own pictures. Pass the imagery.")
@@ -73,34 +78,47 @@ def predict_files(
     coco_ids = read_ids(storage.locate(ids), uris, classes) if ids else writers.own_ids(uris, classes)
     side = PICTURE_SIDE // (1 if len(uris) == 1 else 2 if len(uris) <= 4 else 3)
     pictured = dict.fromkeys(uris[:PICTURED_SCENES], side)
-    survey = Survey(loaded, confidence, measured, AIRGLOW_KM if height_km is None else height_km, dark, pictured)
+    height_km = AIRGLOW_KM if height_km is None else height_km
+    survey = Survey(loaded, confidence, measured, height_km, dark, pictured, pixel_size)
 
-    parts = storage.join(storage.parent(out), f".satdet-{digest(storage.name(out))}")
-    settings = storage.describe(source), confidence, measured, survey.height_km, dark, code_digest(__name__)
-    findings = _gather(survey, uris, parts, digest(settings))
+    settings = storage.describe(source), confidence, measured, height_km, dark, pixel_size, code_digest(__name__)
+    journal = Journal(storage.join(storage.parent(out), f".satdet-{digest(storage.name(out))}"), digest(settings), uris)
+    findings = _search(survey, uris, journal)
     failed = {finding.scene: finding.problem for finding in findings if finding.problem}
     if len(failed) == len(findings):
         others = f" The other {len(failed) - 1:,} scene(s) failed too." if len(failed) > 1 else ""
         raise InputError(next(iter(failed.values())) + others)
 
+    read = [finding for finding in findings if not finding.problem]
+    # COCO results are scored image by image, so each image keeps all of its own.
+    repeats = (
+        {}
+        if suffix == ".json"
+        else repeated_objects(read, journal.objects, loaded.header.preprocessing.get("variable"))
+    )
+    objects = (
+        (finding.scene, found)
+        for finding in read
+        for found in listed(journal.objects(finding.scene), classes, repeats.get(finding.scene, ()))
+    )
     if suffix == ".csv":
-        storage.write_bytes(out, writers.to_csv(findings, bool(measured)))
+        write_output(out, writers.to_csv(objects, any(finding.on_map for finding in read), bool(measured)))
     else:
-        storage.write_bytes(
-            out, writers.to_coco(findings, coco_ids) if suffix == ".json" else writers.to_geojson(findings)
-        )
-    picture = None
-    if panels := [Image.open(io.BytesIO(base64.b64decode(finding.picture))) for finding in findings if finding.picture]:
-        storage.write_bytes(picture := out[: -len(suffix)] + PICTURE_ENDING, pictures.sheet(panels, classes))
+        write_output(out, writers.to_coco(objects, coco_ids) if suffix == ".json" else writers.to_geojson(objects))
+    drawn = (journal.picture(uri) for uri in pictured if uri not in failed)
+    if panels := [Image.open(io.BytesIO(data)) for data in drawn if data]:
+        storage.write_bytes(picture, pictures.sheet(panels, classes))
     if not failed:
-        storage.remove(parts)
-    _explain(findings, survey, suffix)
+        journal.remove()
+    repeated = sum(map(len, repeats.values()))
+    _explain(findings, survey, suffix, repeated)
     skipped = {finding.scene: finding.skipped for finding in findings if finding.skipped}
     return Summary(
         scenes=len(findings) - len(failed) - len(skipped),
-        detections=sum(len(finding.objects) for finding in findings),
+        detections=sum(journal.counts.values()) - repeated,
+        repeated=repeated,
         out=out,
-        picture=picture,
+        picture=picture if panels else None,
         failed=failed,
         skipped=skipped,
     )
@@ -118,46 +136,27 @@ def wave_classes(
     return chosen
 
 
-def _gather(survey: Survey, uris: Sequence[str], parts: str, settings: str) -> list[Finding]:
+def _search(survey: Survey, uris: Sequence[str], journal: Journal) -> list[Finding]:
     """Every scene's finding: from an earlier attempt if nothing has changed since, and otherwise new."""
-    keys = {file.uri: digest(settings, file) for file in read_all(storage.describe, uris)}
-    saved = [uri for uri in storage.children(parts) if storage.name(uri).startswith(settings)]
-    earlier = {key: each for data in read_all(storage.read_bytes, saved) for key, each in json.loads(data).items()}
-    found = {uri: Finding(**earlier[key]) for uri, key in keys.items() if key in earlier}
-    if found:
-        say(f"Resuming: {len(found):,} of {len(uris):,} scenes are done.")
-    if pending := [uri for uri in uris if uri not in found]:
-        fresh = survey_on_cluster(survey, pending) if cluster_address() else Surveyor(survey).findings(pending)
-        saving = _saving(fresh, keys, storage.join(parts, settings))
-        found |= {finding.scene: finding for finding in track(saving, "Predicting", len(pending))}
-    return [found[uri] for uri in uris]
+    if journal.findings:
+        say(f"Resuming: {len(journal.findings):,} of {len(uris):,} scenes are done.")
+    if pending := [uri for uri in uris if uri not in journal.findings]:
+        fresh = survey_on_cluster(survey, pending) if cluster_address() else Surveyor(survey).search(pending)
+        journal.record(track(fresh, "Predicting", len(pending)))
+    return [journal.findings[uri] for uri in uris]
 
 
-def _saving(findings: Iterable[Finding], keys: Mapping[str, str], prefix: str) -> Iterator[Finding]:
-    """Passes the findings on, and saves the good ones every few seconds and at the end."""
-    unsaved, last = dict[str, object](), time.monotonic()
-
-    def save() -> None:
-        if unsaved:
-            storage.write_bytes(f"{prefix}-{uuid.uuid4().hex}.json", json.dumps(unsaved).encode())
-        unsaved.clear()
-
-    try:
-        for finding in findings:
-            if not finding.problem:
-                unsaved[keys[finding.scene]] = finding.model_dump(exclude_defaults=True)
-            if time.monotonic() - last > SAVE_SECONDS:
-                save()
-                last = time.monotonic()
-            yield finding
-    finally:
-        save()
-
-
-def _explain(findings: Sequence[Finding], survey: Survey, suffix: str) -> None:
-    off_map = [finding.scene for finding in findings if not (finding.on_map or finding.problem or finding.skipped)]
-    if off_map and suffix != ".json":
-        say(f"{len(off_map):,} scene(s) have no CRS or geolocation: their boxes are in pixels. First: {off_map[0]}")
-    grounded = [finding.scene for finding in findings if any(each.height_km == 0 for each in finding.objects)]
-    if grounded and survey.height_km:
-        say(f"{len(grounded):,} scene(s) have no view angles: their waves are at ground level. First: {grounded[0]}")
+def _explain(findings: Sequence[Finding], survey: Survey, suffix: str, repeated: int) -> None:
+    notices = defaultdict(list)
+    for finding in (finding for finding in findings if not (finding.problem or finding.skipped)):
+        own = [f"had their {change} to match the training's" for change in finding.changes]
+        if not finding.on_map and suffix != ".json":
+            own.append("have no CRS or geolocation that places them on the Earth: their boxes are in pixels")
+        if finding.grounded and survey.height_km:
+            own.append("have no view angles: their waves are at ground level")
+        for notice in own:
+            notices[notice].append(finding.scene)
+    for notice, scenes in notices.items():
+        say(f"{len(scenes):,} scene(s) {notice}. First: {scenes[0]}")
+    if repeated:
+        say(f"{repeated:,} object(s) lie where scenes overlap on the map, and are written once.")

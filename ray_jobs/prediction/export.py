@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import islice
 
 from data_io import storage
+from data_io.ownership import require_replaceable, write_output
 from data_io.scenes.opening import find_imagery, open_scene
 from detectors.errors import InputError
 from detectors.hardware import Hardware
@@ -13,6 +14,8 @@ from ray_jobs.runs import Run
 from ray_jobs.scan import Predictor, load_weights, weights_file
 
 CHECKED_WINDOWS = 3
+METADATA_ENTRY = b"\n\x06satdet\x12"
+"""How protobuf writes the key under which the graph holds the weights' header."""
 
 
 def export_onnx(weights: str, scene: str | None, out: str) -> dict[str, object]:
@@ -20,7 +23,7 @@ def export_onnx(weights: str, scene: str | None, out: str) -> dict[str, object]:
     out = storage.locate(out)
     if storage.suffix(out) != ".onnx":
         raise InputError(f"--out must end in .onnx, not {storage.name(out)}.")
-    storage.require_writable(out)
+    require_replaceable(out, lambda graph: METADATA_ENTRY in graph, first=None)
     loaded = load_weights(file := weights_file(weights))
     predictor = Predictor(loaded, Hardware("cpu", "float32"))
     if scene is None and (run := Run.holding(file)):
@@ -34,5 +37,5 @@ def export_onnx(weights: str, scene: str | None, out: str) -> dict[str, object]:
     if not windows:
         raise InputError(f"{opened.uri} has no valid pixel. Pass another SCENE.")
     exported = to_onnx(loaded, predictor.preprocessing.framed(windows)[0])
-    storage.write_bytes(out, exported.graph)
+    write_output(out, [exported.graph])
     return {"out": out, "scene": opened.uri, "box_error": exported.box_error, "score_error": exported.score_error}

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from data_io import pictures, storage
+from data_io.ownership import is_own_picture, require_replaceable, write_output
 from data_io.scenes.opening import open_scene
 from detectors.errors import InputError
 from detectors.hardware import Hardware
@@ -26,13 +27,14 @@ def draw_heatmap(weights: Sequence[str], location: str, out: str) -> str:
     out, location = storage.locate(out), storage.locate(location)
     if storage.suffix(out) != ".png" or out == location:
         raise InputError("--out must be a .png file other than the scene.")
+    require_replaceable(out, is_own_picture)
     files, panels, nothing = [weights_file(each) for each in weights], list[Image.Image](), Truth.join([])
     for name, file in zip(titles(files), files, strict=True):
         image, heat = _response(Predictor.load(file, Hardware.detect(precision="float32")), location)
         colours = matplotlib.colormaps["turbo"](np.sqrt(heat / max(heat.max(), 1e-30)), bytes=True)[..., :3]
         panels = panels or [pictures.panel(image, nothing, storage.name(location), SIDE)]
         panels.append(pictures.panel(Image.blend(image, Image.fromarray(colours), SHADE), nothing, name, SIDE))
-    storage.write_bytes(out, pictures.sheet(panels, [], columns=min(len(panels), 3)))
+    write_output(out, [pictures.sheet(panels, [], columns=min(len(panels), 3))])
     return out
 
 
@@ -41,9 +43,10 @@ def _response(predictor: Predictor, location: str) -> tuple[Image.Image, Array]:
     with open_scene(location, preprocessing.variable) as scene:
         overview = pictures.Overview(scene.extent, SIDE)
         heat = np.zeros(overview.image.size[::-1], np.float32)
-        for window, pixels, canvas in predictor.tiles(scene):
+        for tile in predictor.tiles(scene):
+            window, pixels = tile.in_scene, tile.pixels
             overview.add(window, pictures.as_image(pixels, preprocessing.stretch))
-            images, [extent] = preprocessing.framed([pixels], canvas)
+            images, [extent] = preprocessing.framed([pixels], tile.side)
             own = extent.of(feature_response(model, predictor.hardware.network_input(images, model.device)))
             place = overview.place(window)
             shrunk = Image.fromarray(own).resize((place.width, place.height), Image.Resampling.BILINEAR)

@@ -82,7 +82,9 @@ def _boxes(scored: Sequence[Scored], scenes: Sequence[LabelledScene], preprocess
         windows = tiles(labels.area, max(preprocessing.window, pictures.PANEL_SIDE), 0)
         window = max(windows, key=lambda window: len(box_ops.visible_in(labels.truth, window)))
         with open_scene(labels.uri, preprocessing.variable) as scene:
-            image = pictures.as_image(preprocessing.stretched(scene.read(window), scene.uri), preprocessing.stretch)
+            view = preprocessing.comparable(scene)[0]
+            pixels = view.read(box_ops.move_window(window, scene.extent, view.extent))
+            image = pictures.as_image(preprocessing.stretched(pixels, scene.uri), preprocessing.stretch)
         for each in scored:
             shown = box_ops.visible_in(matching.outcomes(labels.truth, each.confident[number]), window)
             shown = Truth(box_ops.move(shown.boxes, window, Window(0, 0, *image.size)), shown.labels)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas
 
 from data_io import storage, writers
-from data_io.findings import AIRGLOW_KM
+from data_io.findings import AIRGLOW_KM, listed
 from detectors.errors import InputError
 from ray_jobs.prediction.archive import wave_classes
 from ray_jobs.prediction.survey import Survey, Surveyor
@@ -18,15 +18,17 @@ from ray_jobs.scan import load_weights
 class SceneModel:
     def __init__(self, path: str) -> None:
         weights = load_weights(path)
-        waves = wave_classes(weights.header.classes)
+        self._classes = weights.header.classes
+        waves = wave_classes(self._classes)
         self._surveyor = Surveyor(Survey(weights, None, waves, AIRGLOW_KM, dark_only=False, pictured={}))
 
     def predict(self, model_input: Any, params: None = None) -> pandas.DataFrame:
         """From scenes' locations to a row for each detection, with the columns of `predict`'s CSV."""
-        findings = list(self._surveyor.findings([storage.locate(str(each)) for each in np.ravel(model_input)]))
-        for problem in filter(None, (finding.problem for finding in findings)):
-            raise InputError(problem)
-        rows = [writers.properties(finding.scene, found) for finding in findings for found in finding.objects]
+        rows = []
+        for finding, objects, _ in self._surveyor.search([storage.locate(str(each)) for each in np.ravel(model_input)]):
+            if finding.problem:
+                raise InputError(finding.problem)
+            rows += [writers.properties(finding.scene, found) for found in listed(objects, self._classes)]
         return pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=["scene", "class", "score", *writers.BOX])
 
 

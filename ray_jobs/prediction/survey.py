@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import base64
-import json
 import logging
+import pickle
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from data_io import pictures, storage
-from data_io.findings import Finding, describe
+from data_io.findings import Finding, Searched, object_table
+from data_io.footprints import footprint
+from data_io.ownership import HEAD_BYTES, is_own_picture
 from data_io.scenes.opening import open_scene
 from data_io.scenes.viirs import ViirsScene
 from detectors.errors import InputError, UnreachableError
-from detectors.structures import Detections
+from detectors.structures import Array, Detections
 from detectors.weights import Weights
 from ray_jobs.scan import Predictor, Tiles
 from ray_jobs.terminal import printable
@@ -35,57 +38,63 @@ class Survey:
     height_km: float
     dark_only: bool
     pictured: Mapping[str, int]
+    pixel_size: float | None = None
 
 
 class Surveyor:
     """A scene that cannot be read becomes a finding with a problem, and the others go on."""
 
     def __init__(self, survey: Survey) -> None:
-        self._survey, self._predictor = survey, Predictor(survey.weights)
-        self._begun: deque[Finding] = deque()
-        self._overviews: dict[str, pictures.Overview] = {}
+        self._survey, self._predictor = survey, Predictor(survey.weights, pixel_size=survey.pixel_size)
+        self._waves = [self._predictor.classes.index(name) for name in survey.waves]
 
-    def findings(self, uris: Sequence[str]) -> Iterator[Finding]:
-        for found in self._predictor.stream(map(self._tiles, uris), self._survey.confidence):
-            finding = self._begun.popleft()
-            overview = self._overviews.pop(finding.scene, None)
-            if not finding.problem and not finding.skipped:
-                self._describe(finding, found)
+    def search(self, uris: Sequence[str]) -> Iterator[Searched]:
+        begun, overviews = deque[Finding](), dict[str, pictures.Overview]()
+        streams = (self._tiles(Finding(scene=uri), begun, overviews) for uri in uris)
+        for found in self._predictor.stream(streams, self._survey.confidence):
+            finding, picture = begun.popleft(), b""
+            objects, overview = self._objects(finding, found), overviews.pop(finding.scene, None)
             if overview and not finding.problem:
                 title = f"{len(found):,} found in {printable(storage.name(finding.scene))}"
-                finding.picture = base64.b64encode(pictures.png(overview.panel(found, title))).decode()
-            yield finding
+                picture = pictures.png(overview.panel(found, title))
+            yield Searched(finding, objects[:0] if finding.problem else objects, picture)
 
-    def __call__(self, batch: Mapping[str, Any]) -> dict[str, list[str]]:
+    def __call__(self, batch: Mapping[str, Any]) -> Iterator[dict[str, list[bytes]]]:
         """For Ray Data."""
-        return {"finding": [json.dumps(finding.model_dump()) for finding in self.findings(batch["item"].tolist())]}
+        for searched in self.search(batch["item"].tolist()):
+            yield {"searched": [pickle.dumps(searched)]}
 
-    def _tiles(self, uri: str) -> Tiles:
-        self._begun.append(finding := Finding(scene=uri))
-        preprocessing = self._predictor.preprocessing
+    def _tiles(self, finding: Finding, begun: deque[Finding], overviews: dict[str, pictures.Overview]) -> Tiles:
+        begun.append(finding)
+        uri, preprocessing = finding.scene, self._predictor.preprocessing
         with _noting(finding), open_scene(uri, preprocessing.variable) as scene:
+            if storage.suffix(uri) == ".png" and is_own_picture(storage.read_bytes(uri, first=HEAD_BYTES)):
+                finding.skipped = "drawn by satdet"
+                return
             if self._survey.dark_only:
                 if not isinstance(scene, ViirsScene):
                     raise InputError(f"{uri} is not a VIIRS granule, so --dark cannot judge it.")
                 if scene.dark_share() < MIN_DARK_SHARE:
                     finding.skipped = "not dark and moonless"
                     return
-            finding.on_map, finding.skipped = scene.on_map, "no valid pixel"
+            finding.on_map, finding.footprint, finding.skipped = scene.on_map, footprint(scene), "no valid pixel"
+            finding.changes = preprocessing.comparable(scene, self._survey.pixel_size)[1]
             if side := self._survey.pictured.get(uri):
-                self._overviews[uri] = pictures.Overview(scene.extent, side)
+                overviews[uri] = pictures.Overview(scene.extent, side)
             for tile in self._predictor.tiles(scene):
                 finding.skipped = None
                 if side:
-                    self._overviews[uri].add(tile.window, pictures.as_image(tile.pixels, preprocessing.stretch))
+                    overviews[uri].add(tile.in_scene, pictures.as_image(tile.pixels, preprocessing.stretch))
                 yield tile
 
-    def _describe(self, finding: Finding, found: Detections) -> None:
-        survey, classes = self._survey, self._predictor.classes
-        if not (len(found) and (finding.on_map or survey.waves)):
-            finding.objects = describe(None, found, classes)
-            return
-        with _noting(finding), open_scene(finding.scene, self._predictor.preprocessing.variable) as scene:
-            finding.objects = describe(scene, found, classes, survey.waves, survey.height_km)
+    def _objects(self, finding: Finding, found: Detections) -> Array:
+        if len(found) and not finding.problem and (finding.on_map or self._waves):
+            with _noting(finding), open_scene(finding.scene, self._predictor.preprocessing.variable) as scene:
+                finding.grounded = (
+                    finding.on_map and np.isin(found.labels, self._waves).any().item() and not scene.has_view_angles
+                )
+                return object_table(scene, found, self._waves, self._survey.height_km)
+        return object_table(None, found)
 
 
 @contextmanager
@@ -98,7 +107,7 @@ def _noting(finding: Finding) -> Iterator[None]:
         finding.problem, finding.skipped = str(error), None
 
 
-def survey_on_cluster(survey: Survey, uris: Sequence[str]) -> Iterator[Finding]:
+def survey_on_cluster(survey: Survey, uris: Sequence[str]) -> Iterator[Searched]:
     """One actor for each GPU, or for each core. Findings come in any order."""
     from ray_jobs import cluster  # isort: split
 
@@ -122,4 +131,4 @@ def survey_on_cluster(survey: Survey, uris: Sequence[str]) -> Iterator[Finding]:
             num_gpus=int(on_gpus),
         )
         for row in findings.iter_rows():
-            yield Finding(**json.loads(row["finding"]))
+            yield pickle.loads(row["searched"])

@@ -74,6 +74,7 @@ def comma_separated(rows: Sequence[Row]) -> str:
     differences = [(key, part) for key in COMPARED for part in ("mean", "low", "high", "within_noise")]
     columns = ["variant", "class", "n", *(f"{key}_{part}" for key in Figures.model_fields for part in ("mean", "std"))]
     columns += [*(f"{key}_difference_{part}" for key, part in differences), "parameters", "gflops", "fps"]
+    columns += [f"validation_{key}_{part}" for key in COMPARED for part in ("mean", "std")]
     text = io.StringIO()
     writer = csv.DictWriter(text, columns)
     writer.writeheader()
@@ -83,6 +84,7 @@ def comma_separated(rows: Sequence[Row]) -> str:
             f"{key}_difference_{part}": getattr(row.difference.get(key), part, None) for key, part in differences
         }
         cost = {**row.cost.model_dump(include={"parameters", "gflops"}), "fps": row.fps} if row.cost else {}
-        writer.writerow(first | figures(row.metrics) | compared | cost)
+        validation = {f"validation_{key}": row.validation[key] for key in COMPARED if row.validation}
+        writer.writerow(first | figures(row.metrics) | compared | cost | figures(validation))
         writer.writerows(first | {"class": as_text(name)} | figures(own) for name, own in row.per_class.items())
     return text.getvalue()

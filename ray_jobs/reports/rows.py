@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from scipy import stats
 
 from detectors.evaluation.metrics import Figures
-from ray_jobs.runs import Cost, Folder, Result
+from ray_jobs.runs import Cost, Folder, History, Result
 from ray_jobs.sweeps.records import VariantRecord, read_sweep, run_of
 
 
@@ -49,7 +49,10 @@ class Difference(BaseModel):
 
 
 class Row(BaseModel):
-    """Figures are fractions, on `split`. `runs` are the folders of `seeds`. `missing` says why the others have none."""
+    """Figures are fractions, on `split`. `runs` are the folders of `seeds`. `missing` says why the others have none.
+
+    Where `split` is the test split, `validation` has the same weights' figures on the validation split.
+    """
 
     name: str
     settings: dict[str, object]
@@ -58,6 +61,7 @@ class Row(BaseModel):
     missing: dict[int, str]
     split: str | None
     metrics: dict[str, Spread]
+    validation: dict[str, Spread]
     per_class: dict[str, dict[str, Spread]]
     difference: dict[str, Difference] = {}
     cost: Cost | None
@@ -82,6 +86,8 @@ def _row(folder: Folder, variant: VariantRecord) -> Row:
     runs = {trial.seed: run_of(folder, trial.run) for trial in variant.trials}
     results = {seed: result for seed, run in runs.items() if (result := run.read(Result))}
     metrics = [result.metrics for result in results.values()]
+    histories = ((result, runs[seed].read(History)) for seed, result in results.items() if result.split == "test")
+    validation = [history.epochs[result.epoch - 1].metrics for result, history in histories if history]
     return Row(
         name=variant.name,
         settings=variant.settings,
@@ -92,6 +98,7 @@ def _row(folder: Folder, variant: VariantRecord) -> Row:
         },
         split=next((result.split for result in results.values()), None),
         metrics=_spreads(metrics),
+        validation=_spreads(validation),
         per_class={
             name: _spreads([each.per_class[name] for each in metrics])
             for name in (metrics[0].per_class if metrics else ())

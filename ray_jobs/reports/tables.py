@@ -43,12 +43,21 @@ def _results(rows: Sequence[Row]) -> Table:
         "val": "the validation split, for the last epoch",
     }
     splits = " or ".join(text for split, text in sources.items() if any(row.split == split for row in rows))
-    return Table(
-        "Results",
-        ("variant", "n", *HEADINGS.values()),
-        [(row.name, count(row), *(_percent(row.metrics.get(key)) for key in HEADINGS)) for row in rows],
-        f"Percent, as mean ± sample standard deviation over n seeds, on {splits}." if splits else "",
-    )
+    note = f"Percent, as mean ± sample standard deviation over n seeds, on {splits}." if splits else ""
+    choosing = COMPARED if any(row.validation for row in rows) else ()
+    if choosing:
+        note += " Choose between variants by the validation columns, and report the others."
+    lines = [
+        (
+            row.name,
+            count(row),
+            *(_percent(row.metrics.get(key)) for key in HEADINGS),
+            *(_percent(row.validation.get(key)) for key in choosing),
+        )
+        for row in rows
+    ]
+    headings = "variant", "n", *HEADINGS.values(), *(f"validation {HEADINGS[key]}" for key in choosing)
+    return Table("Results", headings, lines, note)
 
 
 def _differences(rows: Sequence[Row]) -> Table:

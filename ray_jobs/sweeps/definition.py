@@ -40,7 +40,10 @@ def _dotted(section: object) -> object:
     if not isinstance(section, dict):
         return section
     nested = {key: value for key, value in section.items() if key in FILE_KEYS and isinstance(value, dict)}
-    return {key: value for key, value in section.items() if key not in nested} | flatten(nested)
+    plain = {key: value for key, value in section.items() if key not in nested}
+    if twice := sorted(plain.keys() & flatten(nested).keys()):
+        raise ValueError(f"{twice[0]} is written twice")
+    return plain | flatten(nested)
 
 
 Dotted = BeforeValidator(_dotted)
@@ -185,6 +188,9 @@ def load_sweep(sweep: str, settings: Sequence[str] = ()) -> Sweep:
             raise InputError(f"{sweep}: a search varies the model, the recipe and data.resize. Put {key} in a grid.")
     if file.search and (file.grid or file.variants):
         raise InputError(f"{sweep} has a search, and a grid or variants too. Keep one of them.")
+    for row, own in file.variants.items():
+        if both := sorted(file.grid.keys() & (own or {}).keys()):
+            raise InputError(f"{sweep}: {both[0]} is in the grid, and the variant {row} sets it too. Keep one of them.")
     for key in sorted(varied & given.keys()):
         raise InputError(f"{key} is what {result.name} varies. Pick rows with variants=[...], or write a sweep file.")
     cells = max(len(file.variants), 1) * math.prod(map(len, file.grid.values()))

@@ -12,6 +12,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from data_io import storage
 from data_io.digests import digest
 from detectors.errors import RunError
 from ray_jobs.background import polling
@@ -21,7 +22,7 @@ from ray_jobs.reports.cost import measure_costs
 from ray_jobs.reports.files import write_report
 from ray_jobs.runs import Folder, History, Progress, Result
 from ray_jobs.sweeps.definition import Search, Sweep, Variant
-from ray_jobs.sweeps.records import Contents, Trial, VariantRecord, read_probes
+from ray_jobs.sweeps.records import Contents, Trial, VariantRecord, read_probes, run_of
 from ray_jobs.sweeps.view import SweepView
 from ray_jobs.terminal import progress_bar, say
 from ray_jobs.tracking import BackgroundTracker
@@ -119,7 +120,9 @@ def _winners(sweep: Sweep, search: Search, planner: Planner, folder: Folder, ray
 
 
 def _record(sweep: Sweep, planner: Planner, folder: Folder, grid: Grid, failures: Mapping[str, str]) -> None:
+    """Seeds that an earlier command trained stay in the sweep."""
     earlier, paper = folder.read(Contents), sweep.file.paper
+    storage.clear_leftovers(folder.uri)
     variants = [
         VariantRecord(
             name=variant.name,
@@ -129,6 +132,10 @@ def _record(sweep: Sweep, planner: Planner, folder: Folder, grid: Grid, failures
         )
         for variant, own in grid
     ]
+    before = {variant.name: variant.trials for variant in earlier.variants} if earlier else {}
+    for variant in variants:
+        others = (trial for trial in before.get(variant.name, ()) if trial.seed not in sweep.file.seeds)
+        variant.trials[:0] = [trial for trial in others if run_of(folder, trial.run).read(Result)]
     contents = Contents(
         token=earlier.token if earlier else uuid.uuid4().hex,
         name=sweep.name,

@@ -15,7 +15,7 @@ from tests.making import picture, write
 
 OBJECTS = [("car", 10, 20, 30, 40), ("ship", 50, 8, 90, 24)]
 YOLO = "0 0.2 0.375 0.2 0.25\n1 0.7 0.2 0.4 0.2\n"
-DOTA = "imagesource:GoogleEarth\ngsd:0.26\n20 20 30 30 20 40 10 30 car 0\n50 8 90 8 90 24 50 24 ship 1\n"
+DOTA = "imagesource:GoogleEarth\ngsd:0.26\n20 20 30 30 20 40 10 30 car 0\n50 8 90 8 90 24 50 24 ship 0\n"
 DATA_YAML = "train: images/train\nval: images/val\nnames: [car, ship]\n"
 
 
@@ -235,7 +235,7 @@ def test_two_formats_in_one_folder_ask_for_a_choice(root, run):
         ({"a.txt": YOLO.encode("utf-16")}, r"a\.txt is not UTF-8"),
         ({"a.txt": ""}, "nothing to train on"),
         ({"a.xml": voc()[:-20]}, r"a\.xml is not valid XML"),
-        ({"a.xml": voc(size=(80, 100))}, "100 x 80 px, but its labels were drawn on 80 x 100"),
+        ({"a.xml": voc(size=(80, 100))}, "100 x 80 px, but its labels say that they were drawn on 80 x 100"),
         ({"a.xml": voc(), "copy.xml": voc()}, "labelled twice"),
         ({"a.json": coco("a.png")[:-30]}, r"a\.json is cut off"),
         ({"data.yaml": "train: .\nval: .\nnames: [car]"}, "No label matches an image"),

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from data_io import sampling, shards, storage
-from data_io.cache import cache_folder
 from data_io.loader import ChipReader
 from data_io.preparation.prepare import prepare
+from data_io.settings import cache_folder
 from data_io.synthetic.ground import write_ground_scenes
 from detectors.errors import InputError
 from tests import making

@@ -10,7 +10,7 @@ import rasterio
 from PIL import Image
 
 from data_io import geo
-from data_io.findings import Finding, describe
+from data_io.findings import describe
 from data_io.scenes.opening import open_scene
 from data_io.synthetic.granules import AIRGLOW, ORBIT_KM, Granule, generate_granule, write_granule
 from data_io.waves import measure_wave
@@ -101,7 +101,7 @@ def test_a_wave_is_placed_and_scaled_where_the_line_of_sight_meets_the_airglow(t
 def test_a_box_over_the_antimeridian_is_a_valid_split_polygon(tmp_path):
     with open_scene(granule_file(tmp_path, np.ones(ROWS.shape), west=180.0, heading=10)) as scene:
         objects = describe(scene, making.found(making.truth((400, 100, 500, 200))), ["noise"])
-    [feature] = json.loads(to_geojson([Finding(scene="a", objects=objects)]))["features"]
+    [feature] = json.loads(b"".join(to_geojson(("a", each) for each in objects)))["features"]
     rings = [ring for [ring] in feature["geometry"]["coordinates"]]
     assert feature["geometry"]["type"] == "MultiPolygon" and len(rings) == 2
     assert all(ring[0] == ring[-1] and signed_area(ring) > 0 and np.abs(ring).max() == 180 for ring in rings)
@@ -125,5 +125,5 @@ def test_a_synthetic_granule_is_dark_until_the_moon_rises(tmp_path):
 
 def test_users_text_stays_text_in_a_table():
     objects = describe(None, making.found(making.truth((1, 2, 3, 4))), ["=1+1"])
-    table = to_csv([Finding(scene='a,"b".png', objects=objects)]).decode()
+    table = b"".join(to_csv([('a,"b".png', *objects)], False, False)).decode()
     assert table.splitlines()[1] == '"a,""b"".png",\'=1+1,0.9,1.0,2.0,3.0,4.0'

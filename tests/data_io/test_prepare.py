@@ -8,14 +8,13 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-import rasterio
 from PIL import Image
 
 from data_io.dataset import Dataset
 from data_io.patches import export_patches
-from data_io.preparation import prepare as preparing
-from data_io.preparation.cutting import run_job
+from data_io.preparation import records
 from data_io.preparation.prepare import prepare
+from data_io.preparation.records import run_job
 from data_io.settings import DataSettings
 from data_io.synthetic.granules import generate_granule, write_granule, write_labelled_granules, write_voc
 from data_io.tiling import granule_patches, tiles
@@ -32,10 +31,6 @@ def labelled_folder(folder, count, **size):
         making.picture(folder / f"{number}.png", **size)
         making.write(folder / f"{number}.txt", CENTRED)
     return folder
-
-
-def scenes_by_split(dataset):
-    return {split: set(dataset.index(split).scene.tolist()) for split in dataset.manifest.splits}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -78,59 +73,6 @@ def test_shards_are_lossless_checksummed_and_readable_with_h5py_alone(tmp_path):
                 assert (f"invalid/{place}" in file) == (top == 0)
 
 
-def test_splits_are_70_20_10_by_scene_and_seeded(tmp_path):
-    source = labelled_folder(tmp_path / "source", 30)
-    first, again, other = (
-        scenes_by_split(prepare(source, tmp_path / name, DataSettings(tile=64, split_seed=seed)))
-        for name, seed in (("a", 0), ("b", 0), ("c", 1))
-    )
-    assert [len(scenes) for scenes in first.values()] == [21, 6, 3] and len(set.union(*first.values())) == 30
-    assert first == again != other
-
-
-def test_augmented_copies_and_patches_of_one_granule_stay_together(tmp_path):
-    for scene in range(10):
-        for stem in (name for copy in range(3) for name in (f"s{scene}.rf.{copy}", f"202000{scene}.0100_0{copy}")):
-            making.picture(tmp_path / f"source/{stem}.png"), making.write(tmp_path / f"source/{stem}.txt", CENTRED)
-    splits = scenes_by_split(prepare(tmp_path / "source", tmp_path / "out"))
-    assert [len({name.split(b".")[0] for name in names}) for names in splits.values()] == [14, 4, 2]
-    assert [len(names) for names in splits.values()] == [42, 12, 6]
-
-
-def test_copies_across_given_splits_are_reported_and_kept(tmp_path):
-    labelled_folder(tmp_path / "source/train", 2), labelled_folder(tmp_path / "source/val", 2)
-    (tmp_path / "source/val/1.png").unlink()
-    Image.open(tmp_path / "source/train/0.png").save(tmp_path / "source/val/1.jpg", quality=100, subsampling=0)
-    manifest = prepare(tmp_path / "source", tmp_path / "out").manifest
-    assert manifest.notes.examples == {"held-out scenes that copy another split's": "val/1.jpg and train/0.png"}
-    assert manifest.splits["val"].scenes == 2
-    with pytest.raises(InputError, match=r"data\.split_seed has no effect"):
-        prepare(tmp_path / "source", tmp_path / "other", DataSettings(split_seed=3))
-
-
-def test_overlap_on_the_map_is_reported(tmp_path):
-    for name, east in (("train/a", 0), ("val/b", 50), ("val/c", 500)):
-        pixels = np.random.default_rng(east).integers(255, size=(3, 100, 100), dtype=np.uint8)
-        place = {"crs": "EPSG:32631", "transform": rasterio.Affine(1, 0, 500_000 + east, 0, -1, 5e6)}
-        (
-            making.raster(tmp_path / f"source/{name}.tif", pixels, **place),
-            making.write(tmp_path / f"source/{name}.txt", CENTRED),
-        )
-    notes = prepare(tmp_path / "source", tmp_path / "out").manifest.notes
-    assert list(notes.counts.values()) == [1] and list(notes.examples.values()) == ["val/b.tif and train/a.tif"]
-
-
-def test_a_drawn_split_never_holds_a_copy_of_another(tmp_path):
-    source = labelled_folder(tmp_path / "source", 20)
-    for number in range(10):
-        shutil.copy(source / f"{number}.png", source / f"{number + 10}.png")
-    dataset = prepare(source, tmp_path / "out")
-    pictures = [{int(name[:-4]) % 10 for name in names} for names in scenes_by_split(dataset).values()]
-    assert (
-        sum(map(len, pictures)) == 10 and dataset.manifest.dropped.counts["held-out scenes that copy another split's"]
-    )
-
-
 def test_a_label_corrected_in_place_is_seen(tmp_path):
     source = labelled_folder(tmp_path / "source", 3)
     before, status = prepare(source, tmp_path / "out"), (source / "0.txt").stat()
@@ -151,10 +93,10 @@ def test_the_fingerprint_follows_content_and_not_place(tmp_path):
 
 
 def test_a_failed_preparation_leaves_no_data_set_and_resumes(tmp_path, monkeypatch):
-    monkeypatch.setattr(preparing, "JOB_IMAGES", 1)
+    monkeypatch.setattr(records, "JOB_IMAGES", 1)
     source = labelled_folder(tmp_path / "source/train", 5).parent
     labelled_folder(source / "val", 1)
-    (source / "train/3.png").write_bytes(b"cut")
+    (source / "train/3.png").write_bytes((source / "train/3.png").read_bytes()[:500])
     with pytest.raises(InputError, match=r"3\.png"):
         prepare(source, tmp_path / "out", runner=lambda jobs: map(run_job, jobs))
     assert Dataset.find(str(tmp_path / "out")) is None
@@ -164,32 +106,54 @@ def test_a_failed_preparation_leaves_no_data_set_and_resumes(tmp_path, monkeypat
     assert len(written) == 3 and written == {path: path.stat().st_mtime_ns for path in written}
 
 
-def test_a_deleted_shard_is_made_again(tmp_path):
+@pytest.mark.parametrize("damage", [Path.unlink, making.cut_off, making.zero_the_tail])
+@pytest.mark.parametrize("pattern", ["shards/*", "indexes/*", "manifest.json", "**/*.json"])
+def test_a_damaged_part_of_a_data_set_is_made_again(tmp_path, pattern, damage):
     source = labelled_folder(tmp_path / "source", 3)
-    shard = tmp_path / "out" / prepare(source, tmp_path / "out").manifest.splits["val"].shards[0].path
-    shard.unlink()
-    prepare(source, tmp_path / "out")
-    assert shard.exists()
+    before = prepare(source, tmp_path / "out")
+    for path in list((tmp_path / "out").glob(pattern)):
+        damage(path)
+    after = prepare(source, tmp_path / "out")
+    assert after == Dataset.find(after.uri) and after.fingerprint == before.fingerprint
+    assert all(stored.matches((tmp_path / "out" / stored.path).read_bytes()) for stored in after.files())
 
 
 def test_output_inside_the_source_is_not_read_as_imagery(tmp_path):
     source = labelled_folder(tmp_path, 3)
     assert prepare(source, source / "out") == prepare(source, source / "out")
+    assert not prepare(source, source / "another").manifest.dropped.counts
+
+
+def test_an_out_that_holds_the_users_files_is_refused(tmp_path):
+    labelled_folder(tmp_path / "source/one", 2), labelled_folder(tmp_path / "source/two", 2)
+    with pytest.raises(InputError, match=r"two is part of the source: it holds 0\.png"):
+        prepare(tmp_path / "source", tmp_path / "source/two")
+    making.picture(tmp_path / "notes/contact_sheet.png")
+    with pytest.raises(InputError, match=r"contact_sheet\.png exists, and satdet did not write it"):
+        prepare(tmp_path / "source", tmp_path / "notes")
+
+
+def test_a_sliver_at_a_chips_edge_and_a_box_over_the_size_limit_are_ignored_regions(tmp_path):
+    making.picture(tmp_path / "source/a.png", 150, 64)
+    making.write(tmp_path / "source/a.txt", "60 0 80 0 80 20 60 20 car\n100 30 150 30 150 60 100 60 car\n")
+    index = prepare(tmp_path / "source", tmp_path / "out", DataSettings(tile=64, max_side=30)).index("train")
+    assert [len(index.truth(chip)) for chip in range(3)] == [0, 1, 0]
+    assert index.ignored.tolist() == [[60, 0, 64, 20, 0], [57, 30, 64, 60, 0], [14, 30, 64, 60, 0]]
 
 
 def test_another_data_set_is_never_overwritten_and_a_newer_one_is_refused(tmp_path):
     prepare(labelled_folder(tmp_path / "first", 2), tmp_path / "out")
     with pytest.raises(InputError, match=r"made from .*first.*Choose another --out"):
         prepare(labelled_folder(tmp_path / "second", 2), tmp_path / "out")
-    making.write(tmp_path / "out/manifest.json", '{"satdet_dataset": 2}')
-    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+    making.write(tmp_path / "out/manifest.json", '{"satdet_dataset": 3}')
+    with pytest.raises(InputError, match=r"format 3.*Upgrade"):
         Dataset.find(str(tmp_path / "out"))
 
 
 def test_mixed_imagery_is_refused(tmp_path):
     source = labelled_folder(tmp_path / "source", 2)
     making.raster(source / "deep.tif", np.ones((4, 80, 100), np.uint16)), making.write(source / "deep.txt", CENTRED)
-    with pytest.raises(InputError, match=r"one kind of imagery.*deep\.tif is 4-band uint16"):
+    with pytest.raises(InputError, match=r"one kind of imagery.*deep\.tif is 4-band deep"):
         prepare(source, tmp_path / "out")
 
 
@@ -217,15 +181,3 @@ def test_labels_on_exported_patches_find_their_granule(tmp_path, labels_moved_to
     assert dataset.manifest.dropped.counts == ({} if labels_moved_to_granules else {"images with no label file": 1})
     [(pixels, _)] = making.chips(dataset)
     assert np.abs(dataset.preprocessing().stretch.for_display(pixels)[0] - np.array(Image.open(patch), int)).max() == 0
-
-
-def test_a_shared_city_light_stripes_and_swath_edge_do_not_make_scenes_copies(tmp_path):
-    for number in range(10):
-        pixels = np.random.default_rng(number).random((1, 200, 200), np.float32)
-        pixels[:, ::16] += 50
-        pixels[:, 150:154, 150:154], pixels[:, :, :90] = 1e6, np.nan
-        (
-            making.raster(tmp_path / f"source/{number}.tif", pixels),
-            making.write(tmp_path / f"source/{number}.txt", CENTRED),
-        )
-    assert not prepare(tmp_path / "source", tmp_path / "out").manifest.dropped.counts

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from botocore.exceptions import EndpointConnectionError
+from PIL import Image
 
 from data_io import storage
 from data_io.preparation.prepare import prepare
@@ -16,6 +17,8 @@ from detectors.structures import Window
 from ray_jobs.experiment import load_experiment
 from ray_jobs.train import train
 from tests import making
+from tests.data_io.test_places import with_side_files
+from tests.data_io.test_values import netcdf
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +68,37 @@ def test_a_window_fetches_a_small_part_of_its_file(s3, tmp_path, kind):
     with open_scene(uri) as scene:
         np.testing.assert_allclose(scene.read(window)[0].filled(np.nan), window.of(granule.radiance), rtol=1e-6)
     assert s3.fetched < Path(path).stat().st_size / 4
+
+
+def test_side_files_count_as_they_do_on_disk_and_a_new_one_refreshes_the_data_set(s3, tmp_path):
+    source, uri = tmp_path / "source", f"{s3.uri}/a [1]"
+    with_side_files(source / "scene.tif"), making.write(source / "scene.txt", "0 0.5 0.5 0.2 0.2")
+    mask = (source / "scene.tif.msk").rename(tmp_path / "mask")
+    before = prepare(upload(source, uri), tmp_path / "out")
+    storage.write_bytes(f"{uri}/scene.tif.msk", mask.read_bytes())
+    with open_scene(f"{uri}/scene.tif") as scene:
+        assert scene.read(scene.extent)[0].count() == 96 * 72
+        assert scene.lon_lat(np.zeros((1, 2)))[0] == pytest.approx((15, 45.15348), abs=1e-5)
+    assert prepare(uri, tmp_path / "out").fingerprint != before.fingerprint
+
+
+def test_a_tiffs_pages_and_a_classic_netcdf_file_read_as_they_do_on_disk(s3, tmp_path):
+    pixels = np.arange(3 * 20 * 30, dtype=np.int32).reshape(3, 20, 30)
+    first, *others = map(Image.fromarray, pixels)
+    first.save(tmp_path / "a.tif", save_all=True, append_images=others)
+    netcdf(tmp_path / "a.nc", pixels, ("band", "y", "x"), "NETCDF3_CLASSIC")
+    for name in ("a.tif", "a.nc"):
+        with open_scene(f"{upload(tmp_path, s3.uri)}/{name}") as scene:
+            assert (scene.read(scene.extent) == pixels).all()
+
+
+def test_a_name_is_never_a_pattern_when_it_is_removed_or_moved(s3):
+    for name in ("o[1]/x", "o1/x", "o[1]/y*", "o[1]/yes"):
+        storage.write_bytes(f"{s3.uri}/{name}", b"")
+    storage.remove(f"{s3.uri}/o[1]/x"), storage.move(f"{s3.uri}/o[1]/y*", f"{s3.uri}/o[1]/z")
+    assert [file.uri.removeprefix(s3.uri) for file in storage.list_files(s3.uri)] == ["/o1/x", "/o[1]/yes", "/o[1]/z"]
+    storage.remove(f"{s3.uri}/o[1]")
+    assert [file.uri for file in storage.list_files(s3.uri)] == [f"{s3.uri}/o1/x"]
 
 
 def test_a_missing_key_is_named(s3):

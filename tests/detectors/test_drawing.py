@@ -36,7 +36,10 @@ class Chips:
         self.chip_sizes = np.array([each.shape[:0:-1] for each in pixels])
         windows, joined = np.hstack([0 * self.chip_sizes, self.chip_sizes]), Truth.join(truths)
         firsts = np.cumsum([0, *map(len, truths)])
-        index = ChipIndex(None, windows, np.zeros(len(pixels)), None, firsts, joined.boxes, joined.labels)
+        ignored = np.cumsum([0, *(len(truth.ignored) for truth in truths)]), joined.ignored
+        index = ChipIndex(
+            None, windows, np.zeros(len(pixels)), None, firsts, joined.boxes, joined.labels, *ignored, 0, 0
+        )
         chips = np.tile(np.arange(4 if recipe.mosaic else 1), (count, 1))
         draws = np.random.default_rng(seed).random((count, DRAWS))
         self.samples = Composer(index, scale, recipe).compose(side, chips, np.full(count, focus), draws, count)
@@ -106,3 +109,17 @@ def test_a_crop_of_a_crowded_chip_has_its_focus_and_every_other_object_in_view()
         assert (np.abs(box_ops.centres(truth.boxes)[7] - (left + 48, top + 48)) <= 48.5).all()
         expected = box_ops.visible_in(truth, Window(left, top, left + 96, top + 96)).boxes - [left, top, left, top]
         np.testing.assert_allclose(np.sort(shown.boxes, axis=0), np.sort(expected, axis=0), atol=1e-4)
+
+
+def test_slivers_and_ignored_regions_follow_the_pixels_into_each_crop():
+    pixels = np.zeros((1, 200, 200), np.uint8)
+    pixels[:, 20:60, 30:90] = pixels[:, 100:150, 110:160] = 255
+    truth = making.truth((30, 20, 90, 60), (110, 100, 160, 150)).ignoring(np.array([True, False]))
+    source = Chips([pixels], [truth], PLAIN.model_copy(update={"flips": "all"}), 64, count=200)
+    [batch], regions = making.drawn(source), source.samples.truth.ignored
+    for number, (image, objects) in enumerate(zip(*batch, strict=True)):
+        covered = np.zeros((64, 64), bool)
+        for left, top, right, bottom in np.vstack([objects.boxes, regions[regions[:, 4] == number, :4]]).astype(int):
+            covered[top:bottom, left:right] = True
+        assert (covered == (image[0] > 0.5)).all()
+    assert len(regions) > 50 and sum(map(len, batch.truths)) > 10

@@ -240,3 +240,33 @@ def test_boxes_far_from_the_origin_keep_their_fractions_under_bfloat16(name):
     assert boxes.dtype == first.total.dtype == torch.float32
     assert (far != far.bfloat16()).float().mean() > 0.9
     assert not torch.equal(first.total, second.total)
+
+
+@pytest.mark.parametrize("kind", ["anchor", "distribution", "decoupled"])
+def test_an_ignored_region_teaches_no_background_and_an_object_in_it_is_still_learned(kind):
+    head, raw = head_and_output(kind, 1, 96)
+    if kind == "decoupled":
+        head, raw = DecoupledHead((8, 8, 8), 2), RawOutput(raw.geometry[..., :4] / 4, torch.randn(1, 189, 3), raw.grids)
+    raw.logits.sub_(6).requires_grad_()
+
+    def gradient(region):
+        truth = making.truth((8, 8, 30, 30), region).ignoring(np.array([False, True]))
+        terms = loss(head, raw, [truth], True).values()
+        return torch.autograd.grad(sum(term.total.sum() for term in terms), raw.logits)[0][0].flatten(1)
+
+    plain, ignoring = gradient((200, 200, 210, 210)), gradient((0, 0, 96, 64))
+    rows = torch.tensor([(row + 0.5) * stride for stride, row, _ in cells(96)])
+    columns = torch.tensor([(column + 0.5) * stride for stride, _, column in cells(96)])
+    assert plain.any(1).all() and not ignoring[(rows < 64) & (columns > 64)].any()
+    assert torch.equal(ignoring[rows > 64], plain[rows > 64])
+    assert (plain < 0).any() and torch.equal(ignoring[plain < 0], plain[plain < 0])
+
+
+def test_a_two_stage_head_samples_no_background_in_an_ignored_region():
+    learner, sampled = making.learner("mask_rcnn"), []
+    head = learner.model.head
+    for stage in (head.proposer, head.regions):
+        stage.fg_bg_sampler = lambda labels, sample=stage.fg_bg_sampler: sampled.append(labels[0]) or sample(labels)
+    for region in ((200, 200, 210, 210), (0, 0, 64, 64)):
+        making.step(learner, making.batch([making.truth((8, 8, 30, 30), region).ignoring(np.array([False, True]))]))
+    assert [((labels > 0).any(), (labels == 0).any()) for labels in sampled] == [(1, 1), (1, 1), (1, 0), (1, 0)]

@@ -7,9 +7,10 @@ import torch
 from torchvision.ops import box_area, clip_boxes_to_image, nms
 
 from benchmarks.referee import coco_files, pycocotools_figures
+from detectors.evaluation import matching
 from detectors.evaluation.metrics import compute_metrics
 from detectors.inference.detect import BOXES_A_CALL, Guesses, detect, select
-from detectors.structures import Detections, Truth, Window
+from detectors.structures import ANY_CLASS, Detections, Truth, Window
 from tests import making
 
 
@@ -28,9 +29,19 @@ def test_perfect_detections_score_one_however_many(count):
 @pytest.mark.parametrize("seed", range(5))
 def test_average_precision_equals_pycocotools(seed):
     truths, found, crowds = noisy_results(seed)
-    metrics = compute_metrics(truths, found, "abc", crowds=crowds)
+    flags = np.split(crowds, np.cumsum([len(truth) for truth in truths])[:-1])
+    metrics = compute_metrics(list(map(Truth.ignoring, truths, flags)), found, "abc")
     expected = pycocotools_figures(*coco_files(truths, found, "abc", crowds))
     assert (metrics.map50, metrics.map75, metrics.map50_95) == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize(("label", "precision"), [(0, 1), (ANY_CLASS, 1), (1, 0.5)])
+def test_a_detection_in_an_ignored_region_of_its_class_counts_in_no_metric_or_picture(label, precision):
+    truth = making.truth((0, 0, 10, 10), (50, 50, 100, 100), labels=[0, label]).ignoring(np.array([False, True]))
+    found = making.found(making.truth((0, 0, 10, 10), (60, 60, 70, 70)), [0.8, 0.9])
+    metrics = compute_metrics([truth], [found], "ab", confidence=0.5)
+    assert (metrics.map50, metrics.precision, metrics.recall) == pytest.approx((precision, precision, 1))
+    assert len(matching.scored(truth, found)) == 1 / precision
 
 
 def noisy_results(seed):

@@ -63,3 +63,9 @@ def test_true_false_and_missed_boxes_and_their_confusion():
     assert matching.outcomes(truth, found).labels.tolist() == [1, 0, 1, 1, 2, 2]
     assert matching.confusion(truth, found, 2).tolist() == [[1, 1, 0], [0, 0, 1], [1, 1, 0]]
     assert matching.confusion(making.truth(), found, 2)[2].tolist() == [2, 2, 0]
+
+
+@pytest.mark.parametrize("jitter", [0, 2])
+def test_two_overlapping_waves_that_both_cover_a_seam_are_two_boxes(jitter):
+    truth = making.truth((100, 100, 900, 400), (500, 100 + jitter, 1400, 400 + jitter))
+    assert len(merged(truth, Window(0, 0, 1500, 800), 800, 100, jitter=jitter)) == 2

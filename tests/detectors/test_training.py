@@ -190,11 +190,17 @@ def test_orthogonalising_keeps_the_singular_vectors_and_brings_their_values_near
     assert torch.linalg.matrix_norm(dominated, 2) < 1.2
 
 
-def test_batch_norm_is_frozen_once_the_crops_end(dataset):
-    trainer, means = making.trainer(dataset, "yolov5s", "recipe.epochs=3", "recipe.crop=64"), []
-    for _ in trainer.epochs():
-        means.append(trainer.learner.model.state_dict()["backbone.stages.0.0.norm.running_mean"].clone())
-    assert not means[0].equal(means[1]) and means[1].equal(means[2])
+@pytest.mark.parametrize("lagging", [False, True])
+def test_batch_norm_is_frozen_once_the_crops_end_unless_that_would_raise_the_loss(dataset, lagging):
+    trainer, means = making.trainer(dataset, "yolov8s", "recipe.epochs=3", "recipe.crop=96", "recipe.lr=1e-6"), []
+    state = trainer.learner.model.state_dict()
+    for record in trainer.epochs():
+        for name in state if lagging and record.epoch == 2 else ():
+            state[name] /= 4 if name.endswith("running_var") else 1
+        means.append(state["backbone.stages.0.0.norm.running_mean"].clone())
+    assert not means[0].equal(means[1]) and means[1].equal(means[2]) != lagging
+    before, last = (sum(record.losses.values()) for record in trainer.history[1:])
+    assert last < 1.5 * before
 
 
 def test_with_synchronised_batch_norm_the_average_still_follows_and_folds():

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 from contextlib import suppress
 from types import SimpleNamespace
@@ -26,3 +27,12 @@ def demo(tmp_path_factory):
         out, messages = process.communicate()
     assert process.returncode == 0, messages
     return SimpleNamespace(**json.loads(out), home=folder / "satdet-runs", user=user, messages=messages, addresses=seen)
+
+
+@pytest.fixture
+def inbox(demo, tmp_path):
+    folder = tmp_path / "inbox"
+    folder.mkdir()
+    for path in sorted((demo.home / "demo-scenes/images/val").iterdir())[:3]:
+        shutil.copy(path, folder)
+    return folder

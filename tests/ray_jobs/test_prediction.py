@@ -11,6 +11,7 @@ from datetime import datetime
 import numpy as np
 import pytest
 import rasterio
+import rasterio.warp
 from PIL import Image
 
 from benchmarks.referee import coco_files, pycocotools_figures
@@ -25,7 +26,7 @@ from detectors.build import build_model
 from detectors.errors import InputError
 from detectors.evaluation.metrics import compute_metrics
 from detectors.inference.portable import onnxruntime
-from detectors.structures import Detections, Window
+from detectors.structures import Detections, Truth, Window
 from detectors.weights import Weights
 from ray_jobs.experiment import load_experiment
 from ray_jobs.home import Home
@@ -77,15 +78,6 @@ def test_empty_terrain_gives_no_flood_of_boxes(demo, tmp_path):
     Image.fromarray(terrain).save(tmp_path / "empty.png")
     with open_scene(tmp_path / "empty.png") as scene:
         assert len(Predictor.load(demo.weights).predict(scene)) <= 2
-
-
-@pytest.fixture
-def inbox(demo, tmp_path):
-    folder = tmp_path / "inbox"
-    folder.mkdir()
-    for path in sorted((demo.home / "demo-scenes/images/val").iterdir())[:3]:
-        shutil.copy(path, folder)
-    return folder
 
 
 def test_geojson_corners_are_within_half_a_pixel_of_a_rotated_utm_transform(demo, inbox, tmp_path, capsys):
@@ -206,6 +198,7 @@ def test_granules_are_filtered_to_dark_nights_and_their_waves_measured_at_the_ai
         "bands": 1,
         "stretch": Stretch(kind="viirs").model_dump(),
         "eight_bit": False,
+        "imagery": {"names": [None], "units": [None]},
     }
     header = weights.header.model_copy(update={"bands": 1, "classes": ["gw"], "preprocessing": preprocessing})
     path = making.write(tmp_path / "w.safetensors", Weights(build_model(header.spec, 1, 1), header).to_bytes())
@@ -229,6 +222,20 @@ def test_evaluate_gives_trainings_metrics_and_draws_weights_side_by_side(demo, t
     assert evaluate([demo.run], next((demo.home / "datasets").iterdir()), out=tmp_path).scenes == 16
     with pytest.raises(InputError, match="no split named test"):
         evaluate([demo.run], scenes, "test", home=demo.home)
+
+
+def test_evaluate_and_score_agree_where_there_is_a_crowd(demo, tmp_path):
+    image, truth = ground_scene(np.random.default_rng(3), 192)
+    crowd = making.truth((0, 0, 192, 96), labels=[np.bincount(truth.labels).argmax()])
+    outside = truth[(truth.boxes[:, 3] > 96) | (truth.labels != crowd.labels[0])]
+    content, _ = coco_files([Truth.join([outside, crowd])], [making.found(truth)], CLASSES, [0] * len(outside) + [1])
+    content["images"][0]["file_name"] = "a.png"
+    ids = making.write(tmp_path / "set/truth.json", json.dumps(content))
+    image.save(tmp_path / "set/a.png")
+    predict_files(demo.run, [tmp_path / "set"], tmp_path / "found.json", confidence=0.001, ids=str(ids))
+    scored = satdet_json("score", ids, tmp_path / "found.json")["metrics"]["map50_95"]
+    assert len(outside) < len(truth)
+    assert evaluate([demo.run], ids, "all", out=tmp_path / "out").metrics.map50_95 == pytest.approx(scored, abs=0.002)
 
 
 def test_the_heatmap_peaks_on_objects(demo, tmp_path):

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,9 +15,10 @@ from ray_jobs.home import Home
 from ray_jobs.machines import Machines
 from ray_jobs.planner import Planned
 from ray_jobs.reports import formats
-from ray_jobs.reports.rows import Difference, Spread
+from ray_jobs.reports.files import write_report
+from ray_jobs.reports.rows import Difference, Spread, read_rows
 from ray_jobs.reports.tables import Table
-from ray_jobs.runs import Folder, Result, Run
+from ray_jobs.runs import Folder, History, Result, Run
 from ray_jobs.sweeps import sharing
 from ray_jobs.sweeps.definition import load_sweep
 from ray_jobs.sweeps.driver import run_sweep
@@ -65,6 +67,9 @@ def test_a_grid_drops_keys_that_a_cell_has_no_use_for(tmp_path):
         ("model: dcat\ngrid: {recipe.lrr: [1]}", [], r"Did you mean recipe\.lr\?"),
         ("model: dcat\ngrid: {recipe.lr: [0.1, -1]}", [], r"lr=-1: .*recipe\.lr"),
         ("model: dcff\ngrid: {model.dilations: [2, 3]}", [], "has no effect on any variant"),
+        ("model: dcat\ngrid: {recipe.lr: [0.1], recipe.lr: [0.2]}", [], r"recipe\.lr is written twice"),
+        ("model: dcat\ngrid: {recipe.lr: [0.1], recipe: {lr: [0.2]}}", [], r"recipe\.lr is written twice"),
+        ("model: dcat\ngrid: {recipe.lr: [0.1]}\nvariants: {slow: {recipe.lr: 0.001}}", [], "variant slow sets it too"),
         ("model: dcat\ngrids: {}", [], "grids: Extra inputs"),
         ("grid: {recipe.lr: [0.1]}", [], "names no model"),
         ("model: dcat", ["seeds=[1,1]"], "a seed is given twice"),
@@ -212,6 +217,23 @@ def test_another_seed_trains_only_what_is_missing_and_the_report_gives_its_sprea
     with open(f"{listed.sweep}/report.csv", newline="") as table:
         assert {row["variant"] for row in csv.DictReader(table)} == {"base", f"'{ODD_NAME}"}
     assert Image.open(f"{listed.sweep}/curves.png").width > 1000
+    run_sweep(load_sweep(file, [*arguments[6:-1], "seeds=[1]"]), scenes, home)
+    assert [row.seeds for row in read_rows(Folder(listed.sweep))] == [[0, 1]] * 2
+
+
+def test_beside_the_test_split_the_report_gives_validation_to_choose_by(tmp_path):
+    stored = Path(__file__).parents[1] / "stored"
+    shutil.copytree(stored / "home-1", tmp_path, dirs_exist_ok=True)
+    [epoch] = Run(str(stored / "run-1")).read(History).epochs
+    for run in Home.at(tmp_path).runs():
+        run.write(run.read(Result).model_copy(update={"split": "test", "epoch": 2}))
+        scores = (epoch.metrics.model_copy(update={"map50": map50}) for map50 in (0.1, 0.75, 0.2))
+        run.write(History(epochs=[epoch.model_copy(update={"metrics": each}) for each in scores]))
+    write_report(Folder(sweep := str(tmp_path / "sweeps/search")))
+    report = Path(sweep, "report.md").read_text()
+    assert "| validation mAP50 |" in report and "| 75.0 |" in report and "Choose between variants by the val" in report
+    with open(f"{sweep}/report.csv", newline="") as table:
+        assert next(csv.DictReader(table))["validation_map50_mean"] == "0.75"
 
 
 def test_a_trial_of_two_workers_fits_on_two_cores(scenes, tmp_path):

@@ -4,14 +4,17 @@ import gzip
 import itertools
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from alembic.operations import Operations
+from PIL import Image
 
 from data_io.synthetic.granules import write_labelled_granules
 from detectors.checkpoint import Checkpoint
@@ -24,7 +27,9 @@ from ray_jobs.experiment import load_experiment
 from ray_jobs.home import Home
 from ray_jobs.plan import Plan
 from ray_jobs.planner import open_planner
+from ray_jobs.prediction.evaluation import evaluate
 from ray_jobs.profiling import Profile
+from ray_jobs.recorder import Recorder
 from ray_jobs.runs import Description, History, Owner, Result, Run
 from ray_jobs.scan import Predictor, load_weights
 from ray_jobs.tracking import Tracker
@@ -122,7 +127,7 @@ def test_training_goes_on_without_mlflow_and_is_filled_in_later(scenes, shared_h
 
 
 def test_granules_train_as_they_are_and_report_on_the_test_split(tmp_path):
-    write_labelled_granules(str(tmp_path / "granules"), 10, 208, 256)
+    write_labelled_granules(str(tmp_path / "granules"), 16, 208, 256)
     outcome = run(
         tmp_path / "granules", tmp_path / "home", "recipe=paper", "data.resize=128", model="dcat", track=False
     )
@@ -196,6 +201,41 @@ def test_a_run_that_other_code_started_resumes_by_its_name(scenes, tmp_path, mon
     resumed = resume(name=earlier.uri)
     assert (resumed.run, resumed.resumed_from_epoch) == (earlier.uri, 1)
     assert making.same_bytes(resumed.weights, unbroken.weights)
+
+
+@pytest.mark.parametrize("damaged", ["checkpoint", "checkpoint*", "weights", "result", "description"])
+def test_a_damaged_file_of_a_run_is_made_good(scenes, shared_home, tmp_path, monkeypatch, damaged):
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+        if damaged.startswith("checkpoint"):
+            patch.setattr(
+                Recorder, "save", lambda self, save=Recorder.save: save(self) or self._uploader.submit(int).result()
+            )
+            patch.setattr(Trainer, "conclude", lambda _: signal.raise_signal(signal.SIGINT))
+        run(scenes, tmp_path, track=False)
+    for path in tmp_path.glob(f"runs/*/{damaged}.*"):
+        making.zero_the_tail(path)
+    again = run(scenes, tmp_path, track=False)
+    assert making.same_bytes(again.weights, run(scenes, shared_home, track=False).weights)
+    assert again.resumed_from_epoch == {"checkpoint": 1, "checkpoint*": 0}.get(damaged, 2)
+    assert Run(again.run).read(Description) and not Path(Run(again.run).earlier_checkpoint).exists()
+
+
+def test_scenes_that_weights_learned_are_left_out_of_a_score_and_counted(scenes, shared_home, tmp_path):
+    earlier, root = run(scenes, shared_home, track=False), Path(shutil.copytree(Path(scenes).parent, tmp_path / "new"))
+    for number, path in enumerate(sorted(root.glob("images/train/*"))[:2]):
+        Image.open(path).save(root / f"images/val/{number}.jpg", quality=95), path.unlink()
+        (root / f"labels/train/{path.stem}.txt").rename(root / f"labels/val/{number}.txt")
+    tuned = run(root, tmp_path, f"init={earlier.run}", track=False)
+    scores = [evaluate([weights], root, home=tmp_path) for weights in (earlier.run, tuned.run)]
+    assert tuned.seen_scenes == 2 and [(each.scenes, each.seen) for each in scores] == [(5, 2)] * 2
+    assert scores[0].metrics == evaluate([earlier.run], scenes, home=tmp_path).metrics
+    assert evaluate([earlier.run], scenes, "train", home=tmp_path).scenes == 8
+    for path in root.glob("images/val/*.png"):
+        path.unlink()
+    with pytest.raises(InputError, match="trained on every scene of the val split"):
+        evaluate([earlier.run], root, home=tmp_path)
+    with pytest.raises(InputError, match="trained on every labelled validation scene"):
+        run(root, tmp_path, f"init={earlier.run}", track=False)
 
 
 def stopping_after_one(epochs):
