@@ -1,6 +1,8 @@
-"""Trains YOLOv8n from scratch with a tuned ultralytics and then with satdet, and prints the time to the peer's AP.
+"""Trains YOLOv8n from scratch with a tuned ultralytics and then with satdet,
+and prints the time to the peer's AP.
 
-Times are whole commands', and satdet's include preparing the data. pycocotools scores both on the validation split.
+Times are whole commands', and satdet's include preparing the data. pycocotools scores both on the
+validation split.
 """
 
 from __future__ import annotations
@@ -27,7 +29,7 @@ from data_io.preparation.prepare import prepare
 from detectors import boxes as box_ops
 from detectors.inference.detect import SCORING_CONFIDENCE
 from detectors.structures import Detections
-from ray_jobs.scan import Predictor
+from ray_jobs.prediction.predictor import Predictor
 
 TUNED = {"nbs": 16, "optimizer": "AdamW", "lr0": 0.004, "warmup_bias_lr": 0.0, "flipud": 0.5}
 ONE_SMALL_MODEL = "--in-process", "model.scale=n"

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from detectors.hardware import Hardware, Precision
-from ray_jobs.machines import local_cores
+from ray_jobs.cluster.resources import local_cores
 
 SATDET = (sys.executable, "-m", "ray_jobs")
 LAUNCHER = """
@@ -34,7 +34,9 @@ class Measured(NamedTuple):
 
 
 def measure(*command: object, scratch: str) -> Measured:
-    """With every core, an empty cache under `scratch`, and the peer's calls to the outside switched off."""
+    """With every core, an empty cache under `scratch`,
+    and the peer's calls to the outside switched off.
+    """
     quiet = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": scratch}
     environment = os.environ | quiet | {"OMP_NUM_THREADS": str(local_cores()), "SATDET_CACHE": f"{scratch}/cache"}
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as messages:
@@ -55,6 +57,9 @@ def precisions() -> list[Precision]:
 
 
 def train_peer(python: str, model: str, data: str, options: Mapping[str, object], scratch: str) -> Measured:
-    """From scratch. Its weights end up in `scratch`/peer/train/weights. Its last line is each epoch's seconds."""
+    """From scratch.
+
+    Its weights end up in `scratch`/peer/train/weights. Its last line is each epoch's seconds.
+    """
     script = Path(__file__).with_name("peer_training.py")
     return measure(python, script, model, data, f"{scratch}/peer", json.dumps(options), local_cores(), scratch=scratch)

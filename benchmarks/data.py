@@ -1,4 +1,6 @@
-"""Times `prepare` at two sizes on synthetic scenes in xView's format, and the host's part of a step."""
+"""Times `prepare` at two sizes on synthetic scenes in xView's format,
+and the host's part of a step.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +55,8 @@ def write_source(folder: Path, features: int) -> Path:
 
 
 def host_milliseconds(dataset: Dataset, model: str, settings: list[str], streamed: bool) -> float:
-    """The median over some epochs of the time to plan a step of 16 images, list its pairs and, if streamed, read it.
+    """The median over some epochs of the time to plan a step of 16 images,
+    list its pairs and, if streamed, read it.
 
     The cache is warm, and there is no thread but the caller's.
     """

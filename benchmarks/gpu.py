@@ -1,7 +1,8 @@
-"""Runs the CUDA tests and every GPU benchmark beside the peers, and prints the table for docs/performance.md.
+"""Runs the CUDA tests and every GPU benchmark beside the peers,
+and prints the table for docs/performance.md.
 
-It needs no Ray, MLflow or rasterio. Each part is a process of its own, so one that fails or runs out of time costs
-only its own row. The parts with compilation are the slowest, and come last.
+It needs no Ray, MLflow or rasterio. Each part is a process of its own, so one that fails or runs
+out of time costs only its own row. The parts with compilation are the slowest, and come last.
 """
 
 from __future__ import annotations
@@ -20,10 +21,12 @@ import torch
 
 from benchmarks.gpu_parts import FULL, PARTS, REHEARSAL, Bench, write_data
 from detectors.hardware import Hardware
-from ray_jobs.machines import local_cores
+from ray_jobs.cluster.resources import local_cores
 
 PART_SHARE = 0.3
-"""No part may take more than this share of the time, so that one that hangs leaves some for the others."""
+"""No part may take more than this share of the time,
+so that one that hangs leaves some for the others.
+"""
 
 
 def run_part(name: str, scratch: str, seconds: float) -> str:

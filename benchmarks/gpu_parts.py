@@ -1,4 +1,7 @@
-"""The parts of `benchmarks.gpu`. Each gives rows of: what is measured, satdet, the peer, the ratio and the goal."""
+"""The parts of `benchmarks.gpu`.
+
+Each gives rows of: what is measured, satdet, the peer, the ratio and the goal.
+"""
 
 from __future__ import annotations
 
@@ -22,18 +25,20 @@ from benchmarks.throughput import Case
 from data_io.dataset import Dataset
 from data_io.preparation.prepare import prepare
 from data_io.synthetic.ground import write_ground_scenes
+from ray_jobs.cluster.resources import local_cores
 from ray_jobs.experiment import load_experiment
-from ray_jobs.machines import local_cores
-from ray_jobs.plan import Plan
-from ray_jobs.planner import open_planner
 from ray_jobs.sweeps import sharing
+from ray_jobs.training.plan import Plan
+from ray_jobs.training.planner import open_planner
 
 Rows = Iterator[tuple[str, str, str, str, str]]
 SCENES_A_JOB = 12
 
 
 class Size(NamedTuple):
-    """`chips` of `side` px are for throughput, and `small_chips` of `small_side` px for the rest."""
+    """`chips` of `side` px are for throughput,
+    and `small_chips` of `small_side` px for the rest.
+    """
 
     chips: int
     side: int
@@ -62,7 +67,9 @@ class Bench(NamedTuple):
 
 
 def write_data(bench: Bench) -> None:
-    """The large scenes come from many processes, each in a folder of its own, and are then put together."""
+    """The large scenes come from many processes, each in a folder of its own,
+    and are then put together.
+    """
     size, large = bench.size, bench.scratch / "large"
     with ProcessPoolExecutor(local_cores(), get_context("fork")) as pool:
         small = str(bench.scratch / "small"), size.small_chips, size.small_chips // 4, size.small_side

@@ -1,4 +1,7 @@
-"""Times what could grow faster than its input, at two sizes that are ten times apart. The inputs are synthetic."""
+"""Times what could grow faster than its input, at two sizes that are ten times apart.
+
+The inputs are synthetic.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-"""Times the merging of 200,000 boxes, and `predict` on a synthetic 20,000 px GeoTIFF with its peak memory."""
+"""Times the merging of 200,000 boxes,
+and `predict` on a synthetic 20,000 px GeoTIFF with its peak memory.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-"""Trains on a real data set saved as named 16-bit GeoTIFFs, and counts what the weights find in other forms of it."""
+"""Trains on a real data set saved as named 16-bit GeoTIFFs,
+and counts what the weights find in other forms of it.
+"""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ def overfit(experiment: Experiment, batch: Batch) -> tuple[int, float]:
     for step, schedule in enumerate(learner.schedule(np.linspace(0, epochs, MAX_STEPS + 1).tolist()), 1):
         learner.step(same, schedule)
         if step % CHECK_EVERY == 0:
-            found = detect(learner.average, hardware, batch.images, [Window(0, 0, SIDE, SIDE)] * IMAGES, 0.001, 0.5)
+            found = detect(learner.ema, hardware, batch.images, [Window(0, 0, SIDE, SIDE)] * IMAGES, 0.001, 0.5)
             if (reached := compute_metrics(batch.truths, found, CLASSES).map50) >= GOAL:
                 break
     return step, reached

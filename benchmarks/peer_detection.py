@@ -1,4 +1,6 @@
-"""Prints ultralytics' boxes for each picture, in the order of their names: peer_detection.py WEIGHTS FOLDER SIDE."""
+"""Prints ultralytics' boxes for each picture, in the order of their names:
+peer_detection.py WEIGHTS FOLDER SIDE.
+"""
 
 import json
 import sys

@@ -1,6 +1,8 @@
-"""Runs SAHI and ultralytics for `benchmarks.scene`: peer_scene.py WEIGHTS SCENE TILE OVERLAP CONFIDENCE CORES.
+"""Runs SAHI and ultralytics for `benchmarks.scene`:
+peer_scene.py WEIGHTS SCENE TILE OVERLAP CONFIDENCE CORES.
 
-The peer's network gets satdet's YOLOv8 weights, so any difference in AP comes from tiling, merging and precision.
+The peer's network gets satdet's YOLOv8 weights, so any difference in AP comes from tiling, merging
+and precision.
 """
 
 import json

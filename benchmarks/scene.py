@@ -1,7 +1,8 @@
-"""Detects in a 3,000 px scene with satdet and with SAHI + ultralytics in turn, with the same YOLOv8 weights.
+"""Detects in a 3,000 px scene with satdet and with SAHI + ultralytics in turn,
+with the same YOLOv8 weights.
 
-The scene is a mosaic of a data set's validation chips.
-A time runs from the file to merged boxes, with the model loaded.
+The scene is a mosaic of a data set's validation chips. A time runs from the file to merged boxes,
+with the model loaded.
 """
 
 from __future__ import annotations
@@ -29,8 +30,8 @@ from detectors.evaluation.metrics import Metrics, compute_metrics
 from detectors.hardware import Hardware
 from detectors.structures import Detections, Truth, Window
 from detectors.weights import Weights
-from ray_jobs.machines import local_cores
-from ray_jobs.scan import Predictor, load_weights, weights_file
+from ray_jobs.cluster.resources import local_cores
+from ray_jobs.prediction.predictor import Predictor, load_weights, weights_file
 
 SIDE, CONFIDENCE = 3000, 0.05
 

@@ -1,4 +1,6 @@
-"""Training steps on images that are already drawn, for timing a step or testing it apart from any data set."""
+"""Training steps on images that are already drawn,
+for timing a step or testing it apart from any data set.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-"""Trains on one synthetic data set from object storage and from disk in turn, and compares speed and weights."""
+"""Trains on one synthetic data set from object storage and from disk in turn,
+and compares speed and weights.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +13,7 @@ from pathlib import Path
 from data_io.preparation.prepare import prepare
 from data_io.synthetic.ground import write_ground_scenes
 from ray_jobs.experiment import load_experiment
-from ray_jobs.runs import History, Run
+from ray_jobs.store.runs import History, Run
 from ray_jobs.train import train
 
 

@@ -1,4 +1,6 @@
-"""Runs the papers' five sweeps at a tiny budget on synthetic scenes, then times a repeat and a trial's overhead."""
+"""Runs the papers' five sweeps at a tiny budget on synthetic scenes,
+then times a repeat and a trial's overhead.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +12,8 @@ import numpy as np
 
 from benchmarks.commands import SATDET, Measured, measure
 from data_io.synthetic.ground import write_ground_scenes
-from ray_jobs.machines import local_cores
-from ray_jobs.runs import History, Run
+from ray_jobs.cluster.resources import local_cores
+from ray_jobs.store.runs import History, Run
 
 SWEEPS = ("dcat_modules", "dcat_placement", "dcat_dilations", "dcff_ablation", "dcff_comparison")
 BUDGET = ("model.scale=n", "recipe.epochs=1", "recipe.batch=4", "device=cpu", "--json")

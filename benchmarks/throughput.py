@@ -1,7 +1,9 @@
-"""Trains YOLOv8s with satdet and with ultralytics in turn, on the same cores, and prints the ratio of their speeds.
+"""Trains YOLOv8s with satdet and with ultralytics in turn, on the same cores,
+and prints the ratio of their speeds.
 
 Both use the DCFF paper's recipe: SGD, no augmentation, validation after each epoch. The times are
-the whole command's, from start-up and reading the images to the saved weights, and those of the last epoch's steps.
+the whole command's, from start-up and reading the images to the saved weights, and those of the
+last epoch's steps.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.commands import SATDET, measure, precisions, train_peer
-from ray_jobs.runs import History, Run
+from ray_jobs.store.runs import History, Run
 
 NO_AUGMENTATION = dict.fromkeys(("mosaic", "hsv_h", "hsv_s", "hsv_v", "translate", "scale", "fliplr"), 0.0)
 PAPER_RECIPE = {"optimizer": "SGD", "iou": 0.5, **NO_AUGMENTATION}

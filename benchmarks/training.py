@@ -1,4 +1,7 @@
-"""Times each model's training step and prediction, then a short whole training. Needs neither Ray nor MLflow."""
+"""Times each model's training step and prediction, then a short whole training.
+
+Needs neither Ray nor MLflow.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +23,8 @@ from detectors.inference.detect import propose
 from detectors.training.learner import Learner
 from detectors.training.profiling import peak_gflops
 from detectors.training.ranks import Ranks
+from ray_jobs.cluster.resources import local_cores
 from ray_jobs.experiment import Experiment, load_experiment
-from ray_jobs.machines import local_cores
 from ray_jobs.train import train
 
 WARM_UP_CALLS, ROUNDS = 3, 5

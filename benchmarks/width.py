@@ -1,4 +1,6 @@
-"""Times the commands and the Python interface on a small and a large synthetic input, and a few awkward ones."""
+"""Times the commands and the Python interface on a small and a large synthetic input,
+and a few awkward ones.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +22,8 @@ from detectors.evaluation.metrics import compute_metrics
 from detectors.hardware import Hardware
 from detectors.structures import Detections, Truth
 from ray_jobs.experiment import load_experiment
-from ray_jobs.runs import History, Run
-from ray_jobs.scan import Predictor
+from ray_jobs.prediction.predictor import Predictor
+from ray_jobs.store.runs import History, Run
 
 SIZES = {"small": (8, 2, 128), "large": (16, 2, 1024)}
 """Training scenes, validation scenes, and their side."""

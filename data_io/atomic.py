@@ -19,7 +19,10 @@ _cleared_at: dict[Path, float] = {}
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
-    """With `durable`, the content is on the disk before it gets the name."""
+    """Opens a temporary file that takes the place of `path` when the block ends.
+
+    With `durable`, the content is on the disk before it gets the name.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     # Listing the folder before each of many writes would take quadratic time.
     if time.monotonic() > _cleared_at.get(path.parent, -CLEARING_SECONDS) + CLEARING_SECONDS:

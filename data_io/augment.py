@@ -1,4 +1,7 @@
-"""Plans training images from chips, many at once. Every change is axis-aligned, so boxes stay exact."""
+"""Plans training images from chips, many at once.
+
+Every change is axis-aligned, so boxes stay exact.
+"""
 
 from __future__ import annotations
 
@@ -43,13 +46,17 @@ class Augmentation(BaseModel):
 
 
 class Composer:
-    """`scale` is the scaling of the chips before any zoom."""
+    """Plans where each training image's pixels and boxes come from.
+
+    `scale` applies before any zoom.
+    """
 
     def __init__(self, index: ChipIndex, scale: float, settings: Augmentation) -> None:
         self._index, self._scale, self._settings = index, scale, settings
         self._sizes = index.sizes()
         self._centres = np.vstack([box_ops.centres(index.boxes), (0, 0)])  # the last is for a focus of -1
-        # Boxes are sorted from the top, with all the chips in one column. A crop then finds its few among thousands.
+        # Boxes are sorted from the top, with all the chips in one column. A crop then finds its few
+        # among thousands.
         owners = np.concatenate([index.owners(), enumerate_groups(np.diff(index.first_ignored))[0]])
         self._boxes, self._spacing = np.vstack([index.boxes, index.ignored[:, :4]]), 2 * int(self._sizes.max())
         tops = owners * self._spacing + self._boxes[:, 1]
@@ -66,12 +73,16 @@ class Composer:
         return Canvas(side, window, max(math.ceil(2 * reach), 1), settings.flips == "all")
 
     def compose(self, side: int, chips: Array, focus: Array, draws: Array, batch: int) -> Samples:
-        """Image i shows `chips[i]`, and box `focus[i]` unless that is -1. `draws` are (images, DRAWS), from 0 to 1."""
+        """Image i shows `chips[i]`, and box `focus[i]` unless that is -1.
+
+        `draws` are (images, DRAWS), from 0 to 1.
+        """
         settings, canvas, sizes = self._settings, self.canvas(side), self._sizes[chips]
         zoom_draw, shift_draws, place_draws, gain_draw, flip_draws = np.split(draws, [1, 3, 5, 6], axis=1)
         zoom = self._scale * (settings.zoom[0] + zoom_draw * (settings.zoom[1] - settings.zoom[0]))
         shift = (2 * shift_draws - 1) * settings.shift * side
-        # The chips lie on a plane, at `corners`. `origin` is where the canvas shows the origin of that plane.
+        # The chips lie on a plane, at `corners`. `origin` is where the canvas shows the origin of
+        # that plane.
         if settings.mosaic:
             corners = MOSAIC * sizes
             origin = np.clip(side / 2 + shift + (place_draws - 0.5) * side * zoom / self._scale, 0, side).round()
@@ -100,7 +111,10 @@ class Composer:
         return Samples(canvas, by_step, truth, owners)
 
     def _place(self, side: int, sizes: Array, focus: Array, zoom: Array, draws: Array) -> Array:
-        """Where each lone chip's corner goes on the canvas. The canvas stays within the chip, or the chip within it."""
+        """Where each lone chip's corner goes on the canvas.
+
+        The canvas stays within the chip, or the chip within it.
+        """
         slack = side - sizes * zoom
         moves = (self._settings.zoom != (1, 1)) | (slack.min(axis=1, keepdims=True) < 0)
         on_object = draws * side - self._centres[focus] * zoom
@@ -108,7 +122,10 @@ class Composer:
         return np.asarray(np.where(focus[:, None] >= 0, on_object, slack * draws * moves))
 
     def _objects(self, side: int, chips: Array, corners: Array, zoom: Array, flips: Array) -> tuple[Truth, Array]:
-        """The boxes in view, and each one's image. `corners` (images, parts, 2) are the chips' on the canvas."""
+        """The boxes in view, and each one's image.
+
+        `corners` (images, parts, 2) are the chips' on the canvas.
+        """
         image = np.repeat(np.arange(len(chips)), chips.shape[1])
         chips, corners, zoom = chips.ravel(), corners.reshape(-1, 2), zoom[image]
         frames = np.hstack([corners, corners + self._sizes[chips] * zoom[:, None]]).clip(0, side)
@@ -125,6 +142,9 @@ class Composer:
 
 
 def _flip(boxes: Array, flips: Array, side: int) -> Array:
-    """`flips` (n, 3) say whether to mirror x, whether to mirror y, and whether then to exchange them."""
+    """Mirrors and transposes boxes within a square.
+
+    `flips` (n, 3) say whether to mirror x, whether to mirror y, and whether then to exchange them.
+    """
     boxes = np.where(flips[:, [0, 1, 0, 1]], side - boxes[:, [2, 3, 0, 1]], boxes)
     return np.where(flips[:, 2:], boxes[:, [1, 0, 3, 2]], boxes)

@@ -15,7 +15,7 @@ import numpy as np
 from filelock import FileLock
 
 from data_io.atomic import replacing
-from data_io.digests import code_digest, digest
+from data_io.digests import DATA_CODE, code_digest, digest
 from data_io.preprocessing import Preprocessing
 from data_io.settings import cache_folder
 from data_io.shards import StoredFile, read_chips
@@ -24,12 +24,17 @@ from detectors.structures import Array
 
 DEFAULT_GIGABYTES = 20.0
 _ENTRY = struct.Struct("<3q")
-"""A file is a table of (offset, height, width), one for each chip, then their pixels, then a CRC-32 of all that."""
+"""A file is a table of (offset, height, width), one for each chip,
+then their pixels, then a CRC-32 of all that.
+"""
 _CHECKSUM = struct.Struct("<I")
 
 
 class ShardCache:
-    """Shared by every thread and process of a node. When it is full, the least recently used shards go."""
+    """Shared by every thread and process of a node.
+
+    When it is full, the least recently used shards go.
+    """
 
     def __init__(self, root: str, preprocessing: Preprocessing) -> None:
         self._root, self._preprocessing = root, preprocessing
@@ -40,7 +45,7 @@ class ShardCache:
         except (ValueError, OverflowError):
             raise InputError(f"SATDET_CACHE_GB must be a number of gigabytes, not {setting!r}.") from None
         self._checked: set[tuple[Path, int]] = set()
-        self._variant = digest(code_digest(__name__), preprocessing.model_dump(include={"bands", "stretch"}))
+        self._variant = digest(code_digest(*DATA_CODE), preprocessing.model_dump(include={"bands", "stretch"}))
 
     def chip(self, shard: StoredFile, place: int) -> Array:
         """(bands, height, width), read-only. Only the pages that are touched get read."""
@@ -56,7 +61,8 @@ class ShardCache:
         path = self._folder / f"{shard.sha256[:32]}-{self._variant}.chips"
         if stream := self._open_if_whole(path):
             return stream
-        # Locks are shared between shards, so that there is a bounded number of them and none need be removed.
+        # Locks are shared between shards, so that there is a bounded number of them and none need
+        # be removed.
         with self._writing(), FileLock(self._folder / f"{shard.sha256[:2]}.lock"):
             if stream := self._open_if_whole(path):
                 return stream
@@ -76,7 +82,9 @@ class ShardCache:
                 return _open_as_used(path)
 
     def _open_if_whole(self, path: Path) -> IO[bytes] | None:
-        """An entry is checked when it is first used, as a power cut may have left it empty or zeroed."""
+        """An entry is checked when it is first used,
+        as a power cut may have left it empty or zeroed.
+        """
         try:
             stream = _open_as_used(path)
         except (FileNotFoundError, NotADirectoryError):

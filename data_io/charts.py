@@ -17,7 +17,10 @@ STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right"
 
 @contextmanager
 def chart(width: float, height: float) -> Iterator[Figure]:
-    """A figure of this size in inches, in which a dollar sign is text. Call `png` before leaving."""
+    """A figure of this size in inches, in which a dollar sign is text.
+
+    Call `png` before leaving.
+    """
     with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         yield Figure((width, height), layout="constrained")
 

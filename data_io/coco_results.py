@@ -64,7 +64,9 @@ def _read_truth(uri: str) -> _TruthFile:
 
 
 def read_ids(uri: str, scenes: Sequence[str], classes: Sequence[str]) -> CocoIds:
-    """A truth file's ids for these scenes, by the longest end of their paths that it lists, and for these classes."""
+    """A truth file's ids for these scenes, by the longest end of their paths that it lists,
+    and for these classes.
+    """
     truth, images = _read_truth(uri), {}
     paths = {_plain(image.get("file_name", "")).replace("\\", "/"): image["id"] for image in truth.images}
     names = Counter(map(storage.name, paths))
@@ -82,7 +84,9 @@ def read_ids(uri: str, scenes: Sequence[str], classes: Sequence[str]) -> CocoIds
 
 
 def _plain(name: str) -> str:
-    """macOS stores an accent apart from its letter, and training drops the spaces around a class's name."""
+    """macOS stores an accent apart from its letter,
+    and training drops the spaces around a class's name.
+    """
     return unicodedata.normalize("NFC", name).strip()
 
 
@@ -105,8 +109,8 @@ def read_pair(truth_uri: str, found_uri: str) -> CocoPair:
             x, y, width, height = item["bbox"]
             extra = item.get("score", 0) if uri == found_uri else item.get("iscrowd", False)
             rows[item["image_id"]].append((x, y, x + width, y + height, labels[item["category_id"]], extra))
-        for image in rows.keys() - set(images):
-            raise InputError(f"{uri} uses image_id {image!r}, which {truth_uri} does not list.")
+        if unknown := rows.keys() - set(images):
+            raise InputError(f"{uri} uses image_id {unknown.pop()!r}, which {truth_uri} does not list.")
         return [np.array(rows[image], np.float64).reshape(-1, 6) for image in images]
 
     truths = [

@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from data_io import storage, thumbnails
-from data_io.labels.source import Dropped
+from data_io.labels.source import Tally
 from data_io.preprocessing import Preprocessing
 from data_io.settings import DataSettings
 from data_io.shards import StoredFile
@@ -22,11 +22,17 @@ from detectors.structures import Array, Truth, no_regions
 FORMAT = 2
 MANIFEST = "manifest.json"
 FIRST_MANIFEST = "manifest-1.json"
-"""Where a manifest of format 1 is kept once a newer one replaces it, for the runs that it started."""
+"""Where a manifest of format 1 is kept once a newer one replaces it,
+for the runs that it started.
+"""
 
 
 class Split(BaseModel):
-    """`content` is a hash of the chips and their labels, however they are spread over shards. Format 1 has none."""
+    """The counts and files of one split.
+
+    `content` is a hash of the chips and their labels, however they are spread over shards. Format 1
+    has none.
+    """
 
     scenes: int
     chips: int
@@ -37,14 +43,21 @@ class Split(BaseModel):
 
 
 class ClassStatistics(BaseModel):
-    """Counted on whole scenes, so an object in two chips counts once. A box's side is the root of its area."""
+    """Counted on whole scenes, so an object in two chips counts once.
+
+    A box's side is the root of its area.
+    """
 
     objects: int
     mean_side: float | None
 
 
 class Manifest(BaseModel):
-    """`source_key` is a hash of the source as it was when prepared, and `example` is one of its scenes."""
+    """The content of a data set's manifest.json.
+
+    `source_key` is a hash of the source as it was when prepared, and `example` is one of its
+    scenes.
+    """
 
     satdet_dataset: int = FORMAT
     source: str
@@ -55,13 +68,14 @@ class Manifest(BaseModel):
     preprocessing: Preprocessing
     splits: dict[str, Split]
     statistics: dict[str, ClassStatistics]
-    dropped: Dropped
-    notes: Dropped
+    dropped: Tally
+    notes: Tally
 
 
 @dataclass(frozen=True)
 class ChipIndex:
-    """Chip i is `pixels/{place[i]}` of shard `shard[i]`, and owns boxes `first_box[i]` to `first_box[i + 1]`.
+    """Chip i is `pixels/{place[i]}` of shard `shard[i]`,
+    and owns boxes `first_box[i]` to `first_box[i + 1]`.
 
     It owns ignored regions likewise, and its scene's thumbnail is `thumbnails[thumbnail[i]]`.
     """
@@ -149,7 +163,10 @@ class Dataset:
         return [stored for split in self.manifest.splits.values() for stored in (split.index, *split.shards)]
 
     def preprocessing(self, resize: int | None = None) -> Preprocessing:
-        """With `resize`, the largest chip is scaled to that side and the others by the same factor."""
+        """How the chips become a network's input.
+
+        With `resize`, the largest chip is scaled to that side and the others by the same factor.
+        """
         stored, resize = self.manifest.preprocessing, resize or self.manifest.settings.resize
         return stored.model_copy(update={"scale": resize / stored.window}) if resize else stored
 

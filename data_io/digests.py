@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-import ast
 import hashlib
 import json
+import re
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from data_io.atomic import replacing
+from data_io.settings import cache_folder
+from detectors.source_text import normalised
 from detectors.structures import Array
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ("data_io", "detectors", "ray_jobs")
+DATA_CODE = ("data_io", "detectors/boxes.py", "detectors/structures.py")
+"""The code that shapes a prepared data set."""
 
 
 def digest(*values: object) -> str:
@@ -23,28 +28,15 @@ def array_digest(array: Array) -> str:
 
 
 @cache
-def code_digest(*modules: str, follow_imports: bool = True) -> str:
-    """Covers those of the modules that are satdet's, and what they import of it. Comments and layout don't count."""
-    found: dict[str, str] = {}
-    waiting = list(modules)
-    while waiting:
-        module = waiting.pop()
-        if module not in found and (parsed := _parse(module)):
-            found[module], imported = parsed
-            waiting += imported if follow_imports else []
-    return digest(found)
-
-
-@cache
-def _parse(module: str) -> tuple[str, list[str]] | None:
-    """A module's normalised text, and the names of what may be modules among its imports."""
-    path = ROOT.joinpath(*module.split(".")).with_suffix(".py")
-    if module.partition(".")[0] not in PACKAGES or not path.is_file():
-        return None
-    tree, imported = ast.parse(path.read_bytes()), []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            imported += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            imported += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
-    return ast.unparse(tree), imported
+def code_digest(*paths: str) -> str:
+    """A hash of these files and packages of satdet. Comments, docstrings and layout don't count."""
+    files = sorted(file for path in paths for file in ([ROOT / path] if "." in path else (ROOT / path).rglob("*.py")))
+    sources = {str(file.relative_to(ROOT)): file.read_text("utf-8") for file in files}
+    kept = cache_folder() / "code" / digest(sources)  # parsing it all takes half a second
+    with suppress(OSError, ValueError):
+        if re.fullmatch("[0-9a-f]{16}", found := kept.read_text()):
+            return found
+    found = digest({name: normalised(text) for name, text in sources.items()})
+    with suppress(OSError), replacing(kept) as stream:
+        stream.write(found.encode())
+    return found

@@ -1,4 +1,6 @@
-"""A scene's detections with their places on the map and their waves: what `predict` writes, in any format."""
+"""A scene's detections with their places on the map and their waves:
+what `predict` writes, in any format.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +24,10 @@ _CENTRE_AND_CORNERS = np.array([[0.5, 0.5], [0, 0], [0, 1], [1, 1], [1, 0]])
 
 @dataclass(slots=True)
 class Found:
-    """One object. `box` is in the scene's pixels. `centre` and `corners` are (lon, lat) under `height_km`."""
+    """One object. `box` is in the scene's pixels.
+
+    `centre` and `corners` are (lon, lat) under `height_km`.
+    """
 
     name: str
     label: int
@@ -37,9 +42,12 @@ class Found:
 
 
 class Finding(BaseModel):
-    """What became of one scene. `problem` says why it could not be read, and `skipped` why it was not looked at.
+    """What became of one scene.
 
-    `changes` made it comparable with the training's imagery. `grounded` says that its waves are at ground level.
+    `problem` says why it could not be read, and `skipped` why it was not looked at.
+
+    `changes` made it comparable with the training's imagery. `grounded` says that its waves are at
+    ground level.
     """
 
     scene: str
@@ -62,9 +70,12 @@ class Searched(NamedTuple):
 def object_table(
     scene: Scene | None, found: Detections, waves: Sequence[int] = (), height_km: float = AIRGLOW_KM
 ) -> Array:
-    """A structured array with a row for each detection. What is not known is NaN, or is left out if no row has it.
+    """A structured array with a row for each detection.
 
-    Objects with the labels `waves` are measured, and in a granule placed at `height_km`. Others are on the ground.
+    What is not known is NaN, or is left out if no row has it.
+
+    Objects with the labels `waves` are measured, and in a granule placed at `height_km`. Others are
+    on the ground.
     """
     is_wave = np.isin(found.labels, waves) & (scene is not None)
     columns: list[Any] = [("box", "f4", 4), ("score", "f4"), ("label", "i4")]
@@ -104,7 +115,10 @@ def _has(table: Array, column: str) -> bool:
 
 
 def listed(table: Array, classes: Sequence[str], left_out: Collection[int] = ()) -> Iterator[Found]:
-    """An `object_table`'s rows, one at a time. A box on the Earth's edge may have a centre and no corners."""
+    """An `object_table`'s rows, one at a time.
+
+    A box on the Earth's edge may have a centre and no corners.
+    """
     rows = np.delete(np.arange(len(table)), list(left_out))
     for start in range(0, len(rows), ROWS_AT_ONCE):
         part = table[rows[start : start + ROWS_AT_ONCE]]
@@ -138,6 +152,9 @@ def describe(
     waves: Container[str] = (),
     height_km: float = AIRGLOW_KM,
 ) -> list[Found]:
-    """Objects of the `waves` classes are measured, and in a granule placed at `height_km`. Others are on the ground."""
+    """Objects of the `waves` classes are measured, and in a granule placed at `height_km`.
+
+    Others are on the ground.
+    """
     labels = [label for label, name in enumerate(classes) if name in waves]
     return list(listed(object_table(scene, found, labels, height_km), classes))

@@ -12,7 +12,10 @@ from data_io.scenes.base import Scene
 
 
 def footprint(scene: Scene) -> Ring | None:
-    """The corners of a scene of the ground, if each has a place. Longitudes run on past 180 degrees."""
+    """The corners of a scene of the ground, if each has a place.
+
+    Longitudes run on past 180 degrees.
+    """
     if not scene.shows_ground or scene.pixel_size is None:
         return None
     places = scene.lon_lat(np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * scene.extent[2:])
@@ -40,7 +43,10 @@ def overlaps(footprints: Sequence[Sequence[tuple[float, float]]], least_share: f
 
 
 def by_footprint(footprints: Sequence[Ring | None]) -> dict[tuple[tuple[float, float], ...], list[int]]:
-    """The scenes on each footprint. Comparing footprints, and not scenes, keeps a long time series cheap."""
+    """The scenes on each footprint.
+
+    Comparing footprints, and not scenes, keeps a long time series cheap.
+    """
     groups: dict[tuple[tuple[float, float], ...], list[int]] = {}
     for number, ring in enumerate(footprints):
         if ring:

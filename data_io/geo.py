@@ -29,7 +29,10 @@ def places_under(vectors: Array) -> Array:
 
 
 def towards_satellite(places: Array, zenith: Array, azimuth: Array, height_km: float) -> Array:
-    """Where the line from the ground to the satellite passes a layer. The angles are the satellite's, in degrees."""
+    """Where the line from the ground to the satellite passes a layer.
+
+    The angles are the satellite's, in degrees.
+    """
     zenith, azimuth = np.radians(zenith)[:, None], np.radians(azimuth)[:, None]
     arc = zenith - np.arcsin(np.sin(zenith) * MEAN_RADIUS_KM / (MEAN_RADIUS_KM + height_km))
     east, north, up = axes(places)
@@ -37,7 +40,9 @@ def towards_satellite(places: Array, zenith: Array, azimuth: Array, height_km: f
 
 
 def offsets_km(places: Array, origin: Array, height_km: float) -> Array:
-    """(n, 2): how far east and north of `origin` (1, 2) nearby places are, along a layer at this height."""
+    """(n, 2): how far east and north of `origin` (1, 2) nearby places are,
+    along a layer at this height.
+    """
     east, north, _ = axes(origin)
     flattening = 1 - ECCENTRICITY_SQUARED * np.sin(np.radians(origin[0, 1])) ** 2
     radii = EQUATOR_RADIUS_KM / np.sqrt(flattening) * np.array([1, (1 - ECCENTRICITY_SQUARED) / flattening])
@@ -45,12 +50,14 @@ def offsets_km(places: Array, origin: Array, height_km: float) -> Array:
 
 
 def distances_km(first: Array, second: Array) -> Array:
-    """Between nearby places, pair by pair, on a sphere."""
+    """The distance between each pair of nearby places, on a sphere."""
     return np.asarray(MEAN_RADIUS_KM * np.linalg.norm(axes(first)[2] - axes(second)[2], axis=1))
 
 
 def polygon(corners: Ring) -> dict[str, Any]:
-    """An RFC 7946 geometry: anticlockwise, cut at the antimeridian, and closed over a pole that it surrounds."""
+    """An RFC 7946 geometry: anticlockwise, cut at the antimeridian,
+    and closed over a pole that it surrounds.
+    """
     ring = [corners[0]]
     for lon, lat in (*corners[1:], corners[0]):
         ring.append((lon + 360 * round((ring[-1][0] - lon) / 360), lat))

@@ -53,13 +53,17 @@ class Adjustment(NamedTuple):
     size: tuple[int, int]
 
     def changes(self, layout: Layout) -> list[str]:
-        """In words, for counting."""
+        """Describes what this changes in a scene, for the notices that count such scenes."""
         reordered, resampled = self.order != tuple(range(len(layout.names))), self.size != layout.size
         return ["bands chosen by name"] * reordered + ["pixels resampled"] * resampled
 
 
 class Imagery(BaseModel):
-    """`finest` and `coarsest` bound a pixel's width and height in metres. `alpha` is how a band so tagged was read."""
+    """The bands, units and pixel size of a data set.
+
+    `finest` and `coarsest` bound a pixel's width and height in metres. `alpha` is how a band so
+    tagged was read.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -70,7 +74,10 @@ class Imagery(BaseModel):
     coarsest: tuple[float, float] | None = None
 
     def adjustment(self, uri: str, layout: Layout, model: str = "the model") -> Adjustment:
-        """Refuses what cannot be made comparable. `model` is what the messages call this imagery."""
+        """Refuses what cannot be made comparable.
+
+        `model` is what the messages call this imagery.
+        """
         order = self._order(uri, layout.names, model)
         for wanted, band in zip(self.units, order, strict=False):
             found = layout.units[band]
@@ -79,7 +86,10 @@ class Imagery(BaseModel):
         return Adjustment(order, self._size(uri, layout, model))
 
     def _order(self, uri: str, names: Sequence[str | None], model: str) -> tuple[int, ...]:
-        """By name where both sides have names. Unnamed bands take the places that are left, in order."""
+        """Matches bands by name where both sides have names.
+
+        Unnamed bands take the places that are left, in order.
+        """
         wanted, found = band_keys(self.names), band_keys(names)
         as_stored = tuple(range(len(found)))
         comparable = set(wanted) & set(found) - {None} or (any(map(_known, wanted)) and any(map(_known, found)))
@@ -115,7 +125,10 @@ class Imagery(BaseModel):
 
 
 def band_keys(names: Sequence[str | None]) -> list[str | None]:
-    """One spelling for each band, so that `SR_B04` is `B4`. `Band 1` is no name, and neither is a repeated one."""
+    """One spelling for each band, so that `SR_B04` is `B4`.
+
+    `Band 1` is no name, and neither is a repeated one.
+    """
     plain = [" ".join(re.findall(r"[^\W_]+", (name or "").casefold())) for name in names]
     plain = ["" if re.fullmatch(r"(band|layer|channel)? ?\d*", name) else name for name in plain]
     keys = [_known(name) or name for name in plain]
@@ -131,7 +144,7 @@ def _known(name: str | None) -> str | None:
 
 
 def _plain_unit(unit: str) -> str:
-    """`m/s` is `m s**-1`."""
+    """One spelling for each unit, so that `m/s` equals `m s**-1`."""
     text = re.sub(r"/\s*([^\W\d]+)\^?(\d?)", lambda match: f"{match[1]}-{match[2] or 1}", unit.casefold())
     text = re.sub(r"[\s*^._]", "", text)
     return next((plain for pattern, plain in _UNIT_WORDS.items() if re.fullmatch(pattern, text)), text)

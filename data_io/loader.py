@@ -21,7 +21,10 @@ from detectors.structures import Array, HeldOutBatch, Truth, Window
 from detectors.threads import ahead
 
 HELD_OUT_PIXELS = 2 * 640**2
-"""The default size of a held-out batch. Ranks take whole batches, so the arithmetic is the same at any world size."""
+"""The default size of a held-out batch.
+
+Ranks take whole batches, so the arithmetic is the same at any world size.
+"""
 PLANNED_STEPS, PLANNED_PIXELS = 64, 2**26
 """Steps are planned this many at a time, or fewer if they would show more pixels."""
 
@@ -103,14 +106,19 @@ class Loader:
                 yield number, reader.pixels(number)
 
     def training(self, epoch: int, streamed: bool) -> Iterator[Samples]:
-        """If the chips are `streamed`, and so read for every step, their shards are fetched ahead of the steps."""
+        """Yields an epoch's planned samples, several steps at a time.
+
+        If the chips are `streamed`, and so read for every step, their shards are fetched ahead of
+        the steps.
+        """
         plan, reader, batch = self.sampler.plan(epoch), self.readers["train"], self.sampler.batch(epoch)
         size = batch * int(np.clip(PLANNED_PIXELS // (batch * plan.side**2), 1, PLANNED_STEPS))
         starts = range(0, len(plan.chips), size)
         planned = ahead((partial(self._samples, plan, epoch, start, size) for start in starts), min(self.threads, 1))
         upcoming: list[Sequence[StoredFile]] = [[reader.shards[shard] for shard in pool] for pool in plan.pools]
         upcoming.append(self.readers["val"].shards[:POOL_SHARDS] if "val" in self.readers else [])
-        # The next pool arrives while this one is in use, unless fetching it would push this one out.
+        # The next pool arrives while this one is in use, unless fetching it would push this one
+        # out.
         lookahead = 2 if streamed and reader.cache.limit >= 4 * POOL_SHARDS * SHARD_BYTES else 0
         fetcher, requested = ThreadPoolExecutor(2), 0
         try:
@@ -127,7 +135,8 @@ class Loader:
 
     def _samples(self, plan: EpochPlan, epoch: int, start: int, size: int) -> Samples:
         chips, focus = plan.chips[start : start + size], plan.focus[start : start + size]
-        # Each image has its own stretch of the epoch's random numbers, however many are planned with it.
+        # Each image has its own stretch of the epoch's random numbers, however many are planned
+        # with it.
         random = np.random.Generator(np.random.PCG64([self._seed, epoch, 1]).advance(start * DRAWS))
         draws = random.random((len(chips), DRAWS))
         return self._composer.compose(plan.side, chips, focus, draws, self.sampler.batch(epoch))
@@ -150,7 +159,9 @@ class Loader:
 
 
 def _scored(held_out: ChipIndex, training: ChipIndex, seen: Array | None) -> Array:
-    """Copies of training scenes are left out too, unless they are all there is: then that score was asked for."""
+    """Copies of training scenes are left out too, unless they are all there is:
+    then that score was asked for.
+    """
     unseen = held_out.chips_not_in(seen)
     new = np.intersect1d(unseen, held_out.chips_not_in(training.thumbnails))
     return new if len(held_out.with_objects(new)) else unseen

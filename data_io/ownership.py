@@ -1,4 +1,6 @@
-"""Tells satdet's own files from the user's, so that it replaces only the first and reads only the second."""
+"""Tells satdet's own files from the user's,
+so that it replaces only the first and reads only the second.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +12,8 @@ from pathlib import Path
 
 from data_io import storage
 from data_io.digests import digest
+from data_io.files import File
 from data_io.settings import cache_folder
-from data_io.storage import File
 from detectors.errors import InputError
 
 SOFTWARE = "satdet"
@@ -19,7 +21,7 @@ SOFTWARE = "satdet"
 HEAD_BYTES = 4096
 
 _IN_HOME = re.compile(
-    r"/(?:(?:datasets|runs|evaluations)/[0-9a-f]{16}|sweeps/[\w-]+-[0-9a-f]{10}|mlflow-artifacts|demo-scenes|demo-granules)/"
+    r"/(?:(?:datasets|runs|evaluations)/[0-9a-f]{16}(?:-\d+)?|sweeps/[\w-]+-[0-9a-f]{10}|mlflow-artifacts|demo-scenes|demo-granules)/"
 )
 _IN_DATA_SET = re.compile(r"(.*)/(?:(?:shards|indexes)/[0-9a-f]{32}\.h5|parts/(?:\w+-)?[0-9a-f]{32}\.json)")
 
@@ -42,7 +44,8 @@ def is_own_picture(head: bytes) -> bool:
 def require_replaceable(uri: str, is_own: Callable[[bytes], object], first: int | None = HEAD_BYTES) -> None:
     """Refuses, before any work, a place that cannot be written or that holds a file of the user's.
 
-    `is_own` judges a file by its `first` bytes. One that was edited after `write_output` is the user's too.
+    `is_own` judges a file by its `first` bytes. One that was edited after `write_output` is the
+    user's too.
     """
     storage.require_writable(uri)
     if not storage.exists(uri) or not storage.describe(uri).size:
@@ -58,7 +61,9 @@ def require_replaceable(uri: str, is_own: Callable[[bytes], object], first: int 
 
 
 def write_output(uri: str, pieces: Iterable[bytes]) -> None:
-    """Writes a file that the user may go on to edit, and keeps its checksum in this machine's cache."""
+    """Writes a file that the user may go on to edit,
+    and keeps its checksum in this machine's cache.
+    """
     checksum = hashlib.sha256()
     with storage.writing(uri) as stream:
         for piece in pieces:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from data_io import pictures, storage
 from data_io.labels.finder import PATCH_LIST, patch_stem, read_patch_list
-from data_io.labels.source import Dropped
+from data_io.labels.source import Tally
 from data_io.scenes.opening import open_scene
 from data_io.stretch import Stretch
 from data_io.tiling import granule_patches
@@ -16,11 +16,14 @@ from detectors.errors import InputError
 STRETCH = Stretch(kind="viirs")
 
 
-def export_patches(granules: Iterable[str], out: str) -> tuple[int, Dropped]:
-    """Returns the number of patches. Their names, and a list beside them, lead labels back to the granules."""
+def export_patches(granules: Iterable[str], out: str) -> tuple[int, Tally]:
+    """Returns the number of patches.
+
+    Their names, and a list beside them, lead labels back to the granules.
+    """
     listing = storage.join(out, PATCH_LIST)
     known = read_patch_list(listing) if storage.exists(listing) else {}
-    count, dropped = 0, Dropped()
+    count, dropped = 0, Tally()
     for uri in granules:
         with open_scene(uri) as scene:
             if not scene.night_band:

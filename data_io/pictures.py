@@ -100,7 +100,10 @@ def png(image: Image.Image, software: str | None = None) -> bytes:
 
 
 def contact_sheet(dataset: Dataset) -> bytes:
-    """Training chips with their labels, as the model will see them. They come from at most three shards."""
+    """Training chips with their labels, as the model will see them.
+
+    They come from at most three shards.
+    """
     index, manifest = dataset.index("train"), dataset.manifest
     labelled = np.flatnonzero(np.diff(index.first_box))
     shards = spread(np.unique(index.shard[labelled]), 3)

@@ -1,4 +1,7 @@
-"""How raw pixels become a network's input, in training and in prediction alike. It travels with the weights."""
+"""How raw pixels become a network's input, in training and in prediction alike.
+
+It travels with the weights.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,8 @@ _REMEDY = "Pass imagery like its training data, or fine-tune it with init=."
 
 
 class Preprocessing(BaseModel):
-    """A window of up to `window` px a side is stretched, scaled by `scale`, and padded to a square of `side`.
+    """A window of up to `window` px a side is stretched, scaled by `scale`,
+    and padded to a square of `side`.
 
     `imagery` is None in data sets and weights of format 1.
     """
@@ -37,16 +41,22 @@ class Preprocessing(BaseModel):
 
     @property
     def side(self) -> int:
-        # Batch norm needs more than one value, and a single image of 32 px gives the last level just one.
+        # Batch norm needs more than one value, and a single image of 32 px gives the last level
+        # just one.
         return max(math.ceil(round(self.window * self.scale) / COARSEST_STRIDE), 2) * COARSEST_STRIDE
 
     def narrowed(self, window: int) -> Preprocessing:
-        """With the smallest canvas that holds a window of this size, and a window that fills that canvas."""
+        """A copy with the smallest canvas that holds `window` px,
+        and with a window that fills that canvas.
+        """
         side = self.model_copy(update={"window": window}).side
         return self.model_copy(update={"window": min(max(int(side / self.scale), window), self.window)})
 
     def comparable(self, scene: Scene, pixel_size: float | None = None) -> tuple[Scene, list[str]]:
-        """The scene as training would have read it, and what that changed. `pixel_size` overrides the scene's own."""
+        """The scene as training would have read it, and what that changed.
+
+        `pixel_size` overrides the scene's own.
+        """
         alpha = self.imagery.alpha if self.imagery else None
         if scene.alpha and scene.bands + (scene.alpha == "mask") == self.bands:
             alpha = "band"
@@ -61,7 +71,10 @@ class Preprocessing(BaseModel):
         return adjusted(scene, *adjustment), adjustment.changes(layout)
 
     def require_kind(self, pixels: RawPixels, source: str) -> None:
-        """Among 8-bit images, grey and colour-coded grey stand for each other."""
+        """Refuses pixels of another depth or number of bands.
+
+        Among 8-bit images, grey and colour-coded grey stand for each other.
+        """
         if self.stretch.kind != "viirs" and (pixels.dtype == np.uint8) != self.eight_bit:
             depth = "8-bit" if self.eight_bit else "deeper"
             raise InputError(f"{source} holds {pixels.dtype} values, but the model learned {depth} imagery. {_REMEDY}")
@@ -78,7 +91,9 @@ class Preprocessing(BaseModel):
         return np.zeros((count, self.bands, side or self.side, side or self.side), self.stretch.dtype)
 
     def framed(self, stretched: Sequence[Array], side: int | None = None) -> tuple[Array, list[Window]]:
-        """A batch with each image scaled into the top left of a blank canvas, and the part that each fills."""
+        """A batch with each image scaled into the top left of a blank canvas,
+        and the part that each fills.
+        """
         images, extents = self.blank(len(stretched), side), []
         for pixels, canvas in zip(stretched, images, strict=True):
             height, width = (max(round(length * self.scale), 1) for length in pixels.shape[1:])

@@ -15,16 +15,24 @@ from detectors import boxes as box_ops
 from detectors.structures import COARSEST_STRIDE, Array
 
 POOL_SHARDS = 64
-"""Chips are shuffled among this many shards at a time, so that a data set larger than the cache streams through it."""
+"""Chips are shuffled among this many shards at a time,
+so that a data set larger than the cache streams through it.
+"""
 MIN_CROP = 64
 CROP_IN_OBJECTS = 1.5
 """An automatic crop is this many times the side that nine objects in ten stay under."""
 MAX_STEPS = 50_000
-"""Small crops buy more steps from the same pixels. Past this many they would only leave a GPU waiting, so they grow."""
+"""Small crops buy more steps from the same pixels.
+
+Past this many they would only leave a GPU waiting, so they grow.
+"""
 
 
 class Amounts(NamedTuple):
-    """The batches are totals over all ranks. `full_size_batch` is for the whole chips that follow crops."""
+    """The batches are totals over all ranks.
+
+    `full_size_batch` is for the whole chips that follow crops.
+    """
 
     epochs: int
     batch: int
@@ -33,7 +41,8 @@ class Amounts(NamedTuple):
 
 @dataclass(frozen=True)
 class EpochPlan:
-    """Sample i is drawn from `chips[i]`, four for a mosaic, and shows box `focus[i]` unless that is -1.
+    """Sample i is drawn from `chips[i]`, four for a mosaic,
+    and shows box `focus[i]` unless that is -1.
 
     It needs only the shards in `pools[pool[i]]`.
     """
@@ -83,7 +92,8 @@ class Sampler:
     def plan(self, epoch: int) -> EpochPlan:
         random = np.random.default_rng([self._seed, epoch])
         side, total = self.side(epoch), self.steps(epoch) * self.batch(epoch)
-        # From a stream of its own, so that a data set that fits in one pool trains the same however it is sharded.
+        # From a stream of its own, so that a data set that fits in one pool trains the same however
+        # it is sharded.
         shards = np.random.default_rng([self._seed, epoch, 2]).permutation(self._index.shard.max() + 1)
         pools = np.array_split(shards, math.ceil(len(shards) / POOL_SHARDS))
         members = [np.flatnonzero(np.isin(self._index.shard, pool)) for pool in pools]
@@ -101,7 +111,8 @@ class Sampler:
             centred = random.random(count) < self._settings.object_share
             focus[centred] = np.resize(random.permutation(objects), centred.sum())
             chips[centred] = self._owners[focus[centred]]
-            # The others fall anywhere, in chips with no object too: that is how the model learns background.
+            # The others fall anywhere, in chips with no object too: that is how the model learns
+            # background.
             areas = self._areas[members]
             chips[~centred] = random.choice(members, (~centred).sum(), p=areas / areas.sum())
         partners = random.choice(members, (count, 3 if self._settings.mosaic else 0))

@@ -46,5 +46,8 @@ class DataSettings(BaseModel):
         return self
 
     def given(self) -> dict[str, Any]:
-        """The settings that shape the shards and differ from the defaults. `resize` acts when they are loaded."""
+        """The settings that shape the shards and differ from the defaults.
+
+        `resize` acts when they are loaded.
+        """
         return self.model_dump(exclude_defaults=True, exclude={"resize"})

@@ -1,4 +1,6 @@
-"""A shard: an HDF5 file of chips, as `pixels/N` (bands, height, width) and, where needed, `invalid/N`."""
+"""A shard: an HDF5 file of chips, as `pixels/N` (bands, height, width) and,
+where needed, `invalid/N`.
+"""
 
 from __future__ import annotations
 
@@ -81,7 +83,8 @@ class ShardWriter:
 
 
 def _compress(array: Array) -> bytes:
-    """HDF5's shuffle and deflate filters, run here because h5py would hold its global lock through them.
+    """HDF5's shuffle and deflate filters,
+    run here because h5py would hold its global lock through them.
 
     On imagery, searching for long matches takes most of deflate's time and gains little.
     """

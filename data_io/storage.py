@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import fsspec
 import tenacity
@@ -19,10 +19,10 @@ from filelock import FileLock
 from fsspec.implementations.local import LocalFileSystem
 
 from data_io.atomic import clear_partial_files, replacing
+from data_io.files import File, is_litter, local_file, remote_file, walk
 from detectors.errors import InputError, UnreachableError
 
 MAX_TEXT_BYTES = 64 * 2**20
-LITTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir"})
 OUTAGE_SECONDS = 600
 _CONNECTION_ERRORS = frozenset(
     {"ConnectionError", "HTTPClientError", "ClientConnectionError", "ClientPayloadError", "TimeoutError"}
@@ -30,7 +30,7 @@ _CONNECTION_ERRORS = frozenset(
 _answered: set[str] = set()
 
 # A store that has never answered is more likely a mistake than an outage, and is reported at once.
-_patient = tenacity.retry(
+_retry_on_outage = tenacity.retry(
     retry=lambda state: bool(
         state.outcome and isinstance(state.outcome.exception(), UnreachableError) and _store(state.args[0]) in _answered
     ),
@@ -38,14 +38,6 @@ _patient = tenacity.retry(
     stop=lambda state: (state.seconds_since_start or 0) > OUTAGE_SECONDS,
     reraise=True,
 )
-
-
-class File(NamedTuple):
-    """`stamp` changes whenever the content does."""
-
-    uri: str
-    size: int
-    stamp: str
 
 
 def is_local(uri: str) -> bool:
@@ -119,31 +111,31 @@ def _remedy(uri: str, error: Exception) -> str:
     return "Check the location and its permissions."
 
 
-@_patient
+@_retry_on_outage
 def exists(uri: str) -> bool:
     with _access("read", uri) as (fs, path):
         return bool(fs.exists(path))
 
 
-@_patient
+@_retry_on_outage
 def is_folder(uri: str) -> bool:
     with _access("read", uri) as (fs, path):
         return bool(fs.info(path)["type"] == "directory")
 
 
-@_patient
+@_retry_on_outage
 def describe(uri: str) -> File:
     with _access("read", uri) as (fs, path):
-        return _local_file(uri) if is_local(uri) else _remote_file(uri, fs.info(path))
+        return local_file(uri) if is_local(uri) else remote_file(uri, fs.info(path))
 
 
-@_patient
+@_retry_on_outage
 def read_bytes(uri: str, first: int | None = None) -> bytes:
     with _access("read", uri) as (fs, path):
         return bytes(fs.cat_file(path, end=first))
 
 
-@_patient
+@_retry_on_outage
 def read_whole(uri: str, limit: int = MAX_TEXT_BYTES, kind: str = "text") -> bytes:
     with _access("read", uri) as (fs, path), fs.open(path, "rb") as stream:
         data = bytes(stream.read()) if stream.size <= limit else None
@@ -163,13 +155,16 @@ def read_text(uri: str, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def open_binary(uri: str) -> IO[bytes]:
-    """Opens for reading in blocks. The default read-ahead would fetch most of a file to read one window."""
+    """Opens for reading in blocks.
+
+    The default read-ahead would fetch most of a file to read one window.
+    """
     with _access("read", uri) as (fs, path):
         stream: IO[bytes] = fs.open(path, "rb", cache_type="blockcache", block_size=2**20)
         return stream
 
 
-@_patient
+@_retry_on_outage
 def write_bytes(uri: str, data: bytes) -> None:
     """Readers see the old content or the new, never a part."""
     with _access("write", uri) as (fs, path):
@@ -182,7 +177,7 @@ def write_bytes(uri: str, data: bytes) -> None:
 
 @contextmanager
 def writing(uri: str) -> Iterator[IO[bytes]]:
-    """Like `write_bytes`, for content that need not fit in memory."""
+    """Opens a file for writing in pieces. Readers see the old content or the new, never a part."""
     with _access("write", uri), replacing(Path(uri)) if is_local(uri) else tempfile.NamedTemporaryFile() as stream:
         yield stream
         if not is_local(uri):
@@ -190,15 +185,18 @@ def writing(uri: str) -> Iterator[IO[bytes]]:
             _upload(uri, stream.name)
 
 
-@_patient
+@_retry_on_outage
 def _upload(uri: str, local: str) -> None:
     with _access("write", uri) as (fs, path):
         fs.put_file(local, path)
 
 
-@_patient
+@_retry_on_outage
 def write_once(uri: str, data: bytes) -> None:
-    """Of several processes that write one new file, only the first does."""
+    """Writes a file unless it exists.
+
+    If several processes try at once, only the first writes it.
+    """
     with _access("write", uri) as (fs, path):
         try:
             if is_local(uri):
@@ -213,7 +211,7 @@ def write_once(uri: str, data: bytes) -> None:
                 raise
 
 
-@_patient
+@_retry_on_outage
 def remove(uri: str) -> None:
     """A file or a folder that satdet named, if it is there."""
     with _access("remove", uri) as (fs, path):
@@ -224,7 +222,7 @@ def remove(uri: str) -> None:
                 fs.rm_file(each)
 
 
-@_patient
+@_retry_on_outage
 def move(uri: str, target: str) -> None:
     """Renames a file within its store, replacing the target."""
     with _access("write", uri) as (fs, path):
@@ -252,7 +250,10 @@ def require_store(uri: str) -> None:
 
 
 def require_writable(uri: str) -> None:
-    """Refuses, before any work, a local file that could not be written. It leaves nothing behind."""
+    """Refuses, before any work, a local file that could not be written.
+
+    It leaves nothing behind.
+    """
     if is_local(uri):
         folder = next(each for each in Path(uri).parents if os.path.exists(each))
         with _access("write", uri), tempfile.TemporaryFile(dir=folder):
@@ -260,7 +261,7 @@ def require_writable(uri: str) -> None:
                 raise IsADirectoryError(errno.EISDIR, "It is a folder")
 
 
-@_patient
+@_retry_on_outage
 def children(folder: str) -> list[str]:
     """What lies directly in a folder, or nothing if there is no such folder."""
     with _access("read", folder) as (fs, path):
@@ -269,72 +270,45 @@ def children(folder: str) -> list[str]:
 
 
 def existing(uris: Iterable[str]) -> dict[str, File]:
-    """Those of the files that exist. In object storage that takes one listing for each folder."""
+    """Describes the files that exist. In object storage that takes one listing for each folder."""
     wanted, found = defaultdict[str, set[str]](set), {}
     for uri in uris:
         if not is_local(uri):
             wanted[parent(uri)].add(name(uri))
         elif os.path.isfile(uri):
-            found[uri] = _local_file(uri)
+            found[uri] = local_file(uri)
     for folder, names in wanted.items():
         listed = _starting_with(folder, os.path.commonprefix(list(names)))  # noqa: RUF071
         found |= {file.uri: file for file in listed if name(file.uri) in names}
     return found
 
 
-@_patient
+@_retry_on_outage
 def _starting_with(folder: str, prefix: str) -> list[File]:
     # A role may be allowed to read a file and not to list its folder.
     with _access("read", folder) as (fs, path), suppress(FileNotFoundError, PermissionError):
         listed = fs.find(path, maxdepth=1, prefix=prefix, detail=True)
-        return [_remote_file(join(folder, name(key)), info) for key, info in listed.items()]
+        return [remote_file(join(folder, name(key)), info) for key, info in listed.items()]
     return []
 
 
-@_patient
+@_retry_on_outage
 def list_files(folder: str) -> list[File]:
     """Every file under a folder, in order, without hidden files and what desktops leave behind."""
     with _access("read", folder) as (fs, path):
         if is_local(folder):
-            return sorted(_walk(folder, frozenset()))
+            return sorted(walk(folder, frozenset()))
         found = {key[len(path) :].lstrip("/"): info for key, info in fs.find(path, detail=True).items()}
     return [
-        _remote_file(join(folder, relative), info)
+        remote_file(join(folder, relative), info)
         for relative, info in sorted(found.items())
-        if relative and not relative.endswith("/") and not any(map(_is_litter, relative.split("/")))
+        if relative and not relative.endswith("/") and not any(map(is_litter, relative.split("/")))
     ]
 
 
-@_patient
+@_retry_on_outage
 def matching(pattern: str) -> list[str]:
     """The one place where a name is a pattern."""
     with _access("read", pattern) as (fs, path):
-        paths = [each for each in sorted(fs.glob(path)) if not _is_litter(name(each))]
+        paths = [each for each in sorted(fs.glob(path)) if not is_litter(name(each))]
         return paths if is_local(pattern) else [fs.unstrip_protocol(each) for each in paths]
-
-
-def _walk(folder: str, above: frozenset[str]) -> Iterator[File]:
-    """fsspec's own walk does not enter linked folders, which is how data sets often share images."""
-    real = os.path.realpath(folder)
-    if real in above:
-        return
-    for entry in list(os.scandir(folder)):
-        if _is_litter(entry.name):
-            continue
-        if entry.is_dir():
-            yield from _walk(entry.path, above | {real})
-        elif entry.is_file():
-            yield _local_file(entry.path)
-
-
-def _local_file(path: str) -> File:
-    status = os.stat(path)
-    return File(path, status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
-
-
-def _remote_file(uri: str, info: dict[str, Any]) -> File:
-    return File(uri, info["size"], str(info.get("ETag") or sorted(info.items())))
-
-
-def _is_litter(entry: str) -> bool:
-    return entry.startswith((".", "~$")) or entry.lower() in LITTER

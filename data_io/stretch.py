@@ -16,16 +16,19 @@ TAIL_PERCENT = 0.1
 SAMPLE_PIXELS = 2**16
 MIN_SPREAD = 0.05
 OTHER_UNITS = 50
-"""Values this many times smaller than the typical one, or more spread than the range, are in other units."""
+"""Values this many times smaller than the typical one,
+or more spread than the range, are in other units.
+"""
 LEAST_CONTRAST = 1 / 250
 SURROUNDINGS = 4
 """An object's contrast is measured with this many pixels around it."""
 
 
 class Statistics(NamedTuple):
-    """Of one chip, band by band, with NaN for a band that has no valid pixel.
+    """One chip's statistics, band by band, with NaN for a band that has no valid pixel.
 
-    `typical` is the median magnitude, and `contrast` the range of the values in and around the objects.
+    `typical` is the median magnitude, and `contrast` the range of the values in and around the
+    objects.
     """
 
     low: Array
@@ -37,10 +40,14 @@ class Statistics(NamedTuple):
 
 
 class Stretch(BaseModel):
-    """`byte` keeps 8-bit values. `linear` maps each band's `low`..`high` to 0..1. `viirs` does so window by window.
+    """The mapping from a file's values to a network's input.
 
-    The last two are then standardised by each band's `mean` and `spread`. A faint signal on a bright level
-    would otherwise drown in batch norm's epsilon, and in the step from that level to the padding's zero.
+    `byte` keeps 8-bit values. `linear` maps each band's `low`..`high` to 0..1. `viirs` does so
+    window by window.
+
+    The last two are then standardised by each band's `mean` and `spread`. A faint signal on a
+    bright level would otherwise drown in batch norm's epsilon, and in the step from that level to
+    the padding's zero.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -58,7 +65,10 @@ class Stretch(BaseModel):
         return np.uint8 if self.kind == "byte" else np.float16
 
     def apply(self, pixels: RawPixels) -> Array:
-        """uint8 for `byte`, and otherwise standardised float16. Invalid pixels become 0, as padding is."""
+        """uint8 for `byte`, and otherwise standardised float16.
+
+        Invalid pixels become 0, as padding is.
+        """
         if self.kind == "byte":
             return np.asarray(pixels.filled(0))
         if self.kind == "viirs":
@@ -69,7 +79,9 @@ class Stretch(BaseModel):
         return np.asarray(np.where(np.ma.getmaskarray(pixels), 0, standard), np.float16)
 
     def flattens(self, statistics: Array) -> bool:
-        """Whether half of the bands with these `band_statistics` lie outside the range, or are in other units."""
+        """Whether half of the bands with these `band_statistics` lie outside the range,
+        or are in other units.
+        """
         own, low, high = Statistics(*statistics.T), np.array(self.low), np.array(self.high)
         smaller = OTHER_UNITS * np.maximum(-own.low, own.high) < np.array(self.typical)
         larger = own.deviation > OTHER_UNITS * (high - low)
@@ -96,7 +108,9 @@ def _column(values: Sequence[float]) -> Array:
 
 
 def _night_band(band: RawPixels) -> Array:
-    """YOLO-DCAT, section 2.1: the minimum goes to 0 and the median to 0.5; clip; apply the CDF of a fitted normal."""
+    """YOLO-DCAT, section 2.1: the minimum goes to 0 and the median to 0.5;
+    clip; apply the CDF of a fitted normal.
+    """
     from scipy.special import ndtr  # slow to import, and few data sets need it
 
     result = np.zeros(band.shape)

@@ -1,4 +1,6 @@
-"""Recognises a scene by its content, whatever its name, format, order of bands, units, resolution or flip."""
+"""Recognises a scene by its content, whatever its name, format,
+order of bands, units, resolution or flip.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +20,9 @@ ROWS_AT_ONCE = 256
 
 
 class Thumbnail:
-    """The mean of all bands in each cell of a grid over an area, gathered from its tiles in reading order."""
+    """The mean of all bands in each cell of a grid over an area,
+    gathered from its tiles in reading order.
+    """
 
     def __init__(self, area: Window) -> None:
         self._area, self._sums, self._counts = area, np.zeros((SIDE, SIDE)), np.zeros((SIDE, SIDE))
@@ -57,7 +61,10 @@ def _shares(start: int, count: int, length: int) -> Array:
 
 
 def _by_cell(values: Array, down: Array, across: Array) -> Array:
-    """(bands, height, width) -> (SIDE, SIDE) sums. A matrix product's own threads would slow the callers' threads."""
+    """(bands, height, width) -> (SIDE, SIDE) sums.
+
+    A matrix product's own threads would slow the callers' threads.
+    """
     rows = np.zeros((SIDE, values.shape[2]))
     for cell, shares in enumerate(down):
         if len(own := np.flatnonzero(shares)):
@@ -73,7 +80,9 @@ def thumbnail_of(scene: Scene, area: Window) -> Array:
 
 
 def copies(scenes: Array, known: Array) -> dict[int, int]:
-    """For each of the thumbnails `scenes` that shows the same picture as one of `known`, which."""
+    """Maps the number of each thumbnail in `scenes` that shows the same picture
+    as one in `known` to that one's.
+    """
     found: dict[int, int] = {}
     known = known.astype(np.float32)
     columns, half_lengths = known.reshape(len(known), SIDE**2).T, np.square(known).sum(axis=(1, 2)) / 2
@@ -82,7 +91,8 @@ def copies(scenes: Array, known: Array) -> dict[int, int]:
         for view in (np.rot90(side, turns, (1, 2)) for side in (part, part[:, ::-1]) for turns in range(4)):
             nearest = (view.reshape(len(view), -1) @ columns - half_lengths).argmax(axis=1)
             difference = np.abs(view - known[nearest]).max(axis=(1, 2))
-            # A shared legend, city light or blank corner can make two scenes near, but not their detail everywhere.
+            # A shared legend, city light or blank corner can make two scenes near, but not their
+            # detail everywhere.
             agreement = (_detail(view) * _detail(known[nearest])).mean(axis=(1, 2))
             same = view.any(axis=(1, 2)) & ((difference < IDENTICAL) | (difference < NEAR) & (agreement > SAME_DETAIL))
             found |= {start + int(row): int(nearest[row]) for row in np.flatnonzero(same)}

@@ -13,7 +13,9 @@ PATCH_FIRST_ROW, PATCH_FIRST_COLUMN = 160, 32
 
 
 def tiles(area: Window, side: int, overlap: int) -> list[Window]:
-    """The fewest windows of `side` px that cover the area and overlap by at least `overlap`, evenly spread."""
+    """The fewest windows of `side` px that cover the area and overlap
+    by at least `overlap`, evenly spread.
+    """
 
     def starts(first: int, length: int) -> list[int]:
         return [first + round(start) for start in np.linspace(0, max(length - side, 0), _count(length, side, overlap))]
@@ -32,7 +34,10 @@ def _count(length: int, side: int, overlap: int) -> int:
 
 
 def granule_patches(granule: Window) -> list[Window]:
-    """The YOLO-DCAT authors' twelve patches of a 6-minute granule. A shorter one's are centred, or cut short."""
+    """The YOLO-DCAT authors' twelve patches of a 6-minute granule.
+
+    A shorter one's are centred, or cut short.
+    """
 
     def starts(preferred: int, length: int) -> list[int]:
         count, spare = divmod(max(length, PATCH_SIDE), PATCH_SIDE)

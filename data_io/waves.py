@@ -20,7 +20,11 @@ MIN_COLUMNS_BESIDE = 32
 
 
 class Wave(NamedTuple):
-    """`orientation` is the wave vector's, in degrees clockwise from north (off the map: from up), modulo 180."""
+    """A measured wave.
+
+    `orientation` is the wave vector's, in degrees clockwise from north (off the map: from up),
+    modulo 180.
+    """
 
     wavelength_km: float | None
     wavelength_px: float
@@ -54,8 +58,8 @@ def _bearing(east: float, north: float) -> float:
 def _destriped(scene: Scene, window: Window) -> tuple[np.ma.MaskedArray, bool]:
     """The bands' mean, and whether stripes are left in it.
 
-    A stripe runs across the whole swath and a wave doesn't, so each row's level is taken from beside the box.
-    That keeps a wave whose crests lie along the scans.
+    A stripe runs across the whole swath and a wave doesn't, so each row's level is taken from
+    beside the box. That keeps a wave whose crests lie along the scans.
     """
     if not scene.night_band or scene.extent.width - window.width < MIN_COLUMNS_BESIDE:
         return scene.read(window).astype(np.float64).mean(axis=0), scene.night_band
@@ -77,14 +81,17 @@ def _peak(values: np.ma.MaskedArray, striped: bool) -> Array | None:
     allowed = np.hypot(down * height, across * width) >= MIN_CYCLES
     if striped:  # they lie on the axis along the track, where a wave then cannot be found either
         allowed &= np.abs(across * width) >= 2
-    # Cloud and airglow have most of their power at long wavelengths. The weight only chooses the peak.
+    # Cloud and airglow have most of their power at long wavelengths. The weight only chooses the
+    # peak.
     row, column = np.unravel_index((power * allowed * np.hypot(down, across)).argmax(), power.shape)
     around = np.log(np.roll(power, (1 - row, 1 - column), (0, 1))[:3, :3] + 1e-30)
     return np.array([across[column] + _vertex(*around[1]) / shape[1], down[row, 0] + _vertex(*around[:, 1]) / shape[0]])
 
 
 def _detail(values: np.ma.MaskedArray) -> Array:
-    """Less a quadratic background, with city lights cut down, at unit spread, and 0 where invalid."""
+    """Less a quadratic background, with city lights cut down,
+    at unit spread, and 0 where invalid.
+    """
     valid = ~np.ma.getmaskarray(values)
     y, x = (axis[valid] for axis in np.meshgrid(*(np.linspace(-1, 1, side) for side in values.shape), indexing="ij"))
     known = values.data[valid] - np.median(values.data[valid])

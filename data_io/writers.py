@@ -30,7 +30,7 @@ type Objects = Iterable[tuple[str, Found]]
 
 
 class CocoIds(NamedTuple):
-    """By a scene's location, and by a class's name."""
+    """COCO's image ids by a scene's location, and its category ids by a class's name."""
 
     images: Mapping[str, int | str]
     categories: Mapping[str, int]
@@ -42,6 +42,24 @@ def properties(scene: str, found: Found) -> dict[str, Any]:
     if found.centre:
         values |= {"lon": round(found.centre[0], geo.DIGITS), "lat": round(found.centre[1], geo.DIGITS)}
     return values | {key: round(value, 4) for key in WAVE if (value := getattr(found, key)) is not None}
+
+
+def formatted(suffix: str, objects: Objects, ids: CocoIds, mapped: bool, waves: bool) -> Iterator[bytes]:
+    """Yields a file in the format that `suffix` names.
+
+    `mapped` and `waves` say which columns a CSV has.
+    """
+    if suffix == ".csv":
+        return to_csv(objects, mapped, waves)
+    return to_coco(objects, ids) if suffix == ".json" else to_geojson(objects)
+
+
+def to_frame(objects: Objects) -> Any:
+    """A pandas data frame with the CSV's columns."""
+    import pandas  # slow to import
+
+    rows = [properties(scene, found) for scene, found in objects]
+    return pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=["scene", "class", "score", *BOX])
 
 
 def to_csv(objects: Objects, mapped: bool, waves: bool) -> Iterator[bytes]:
@@ -92,7 +110,10 @@ def _json_lines(opening: bytes, items: Iterable[object], closing: bytes) -> Iter
 
 
 def own_ids(scenes: Sequence[str], classes: Sequence[str]) -> CocoIds:
-    """An image's id is its stem, as a number if it is one, or its location if two share that. Classes count from 0."""
+    """An image's id is its stem, as a number if it is one, or its location if two share that.
+
+    Classes count from 0.
+    """
     stems = {uri: int(stem) if (stem := storage.stem(uri)).isdecimal() else stem for uri in scenes}
     counts = Counter(stems.values())
     images = {uri: stem if counts[stem] == 1 else uri for uri, stem in stems.items()}

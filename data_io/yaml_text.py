@@ -29,7 +29,9 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def parse_yaml(text: str) -> Any:
-    """Every scalar stays text but null, so that a class named `no` is not False and `010` is not eight."""
+    """Every scalar stays text but null,
+    so that a class named `no` is not False and `010` is not eight.
+    """
     with suppress(RecursionError):
         value = yaml.load(text, _TextLoader)
         # An alias costs nothing to parse, but whoever walks the value meets it in full each time.

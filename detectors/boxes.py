@@ -7,7 +7,9 @@ import numpy as np
 from detectors.structures import Array, Truth, Window
 
 MIN_VISIBLE = 0.3
-"""A box that an edge cuts is an object if this share of it is left, and otherwise an ignored region."""
+"""A box that an edge cuts is an object if this share of it is left,
+and otherwise an ignored region.
+"""
 
 
 def sides(boxes: Array) -> Array:
@@ -56,7 +58,10 @@ def move(boxes: Array, source: Window, target: Window) -> Array:
 
 
 def move_window(window: Window, source: Window, target: Window) -> Window:
-    """As `move` does, to whole pixels of `target`. It is never empty."""
+    """Moves a window as `move` does, and rounds it to whole pixels of `target`.
+
+    It is never empty.
+    """
     if source == target:
         return window
     left, top, right, bottom = move(np.array([window]), source, target)[0].tolist()
@@ -65,14 +70,19 @@ def move_window(window: Window, source: Window, target: Window) -> Window:
 
 
 def visible_in(truth: Truth, window: Window) -> Truth:
-    """What lies in `window`, clipped to it. Objects that show too little of themselves become ignored regions."""
+    """What lies in `window`, clipped to it.
+
+    Objects that show too little of themselves become ignored regions.
+    """
     _, visible = cut_by(truth.boxes, np.array([window]))
     inside = truth.ignoring(~visible).mapped(lambda boxes: clip(boxes, window))
     return Truth(inside.boxes, inside.labels, inside.ignored[has_area(inside.ignored[:, :4])])
 
 
 def cut_by(boxes: Array, frames: Array) -> tuple[Array, Array]:
-    """Each box clipped to its frame, and whether enough of it is left. One frame may serve them all.
+    """Each box clipped to its frame, and whether enough of it is left.
+
+    One frame may serve them all.
 
     A side longer than the frame counts as the frame's, so an object that fills the frame is kept.
     """

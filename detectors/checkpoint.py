@@ -1,4 +1,7 @@
-"""All the state of a training. There is no random state: randomness is a function of seed, epoch and sample."""
+"""All the state of a training.
+
+There is no random state: randomness is a function of seed, epoch and sample.
+"""
 
 from __future__ import annotations
 

@@ -22,6 +22,13 @@ class RunError(Exception):
     """A run that started and could not finish."""
 
 
+class WorkerError(RunError):
+    """An exception that satdet did not expect in a rank.
+
+    It may only be that another rank was lost.
+    """
+
+
 class DeviceMemoryError(RunError):
     """A step that does not fit in a GPU's memory."""
 

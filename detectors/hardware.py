@@ -26,7 +26,9 @@ class Hardware:
 
     @staticmethod
     def detect(kind: DeviceKind | None = None, precision: Precision | None = None) -> Hardware:
-        """Fills in what is not given: a GPU if there is one, and 16 bits only where they are native."""
+        """Fills in what is not given: a GPU if there is one,
+        and 16 bits only where they are native.
+        """
         if kind == "cuda" and not torch.cuda.is_available():
             raise InputError("device=cuda, but torch sees no GPU here. Use device=cpu, or check the driver.")
         if kind != "cpu" and torch.cuda.is_available():
@@ -37,12 +39,17 @@ class Hardware:
         return Hardware("cpu", precision or ("bfloat16" if native else "float32"))
 
     def autocast(self) -> torch.autocast:
-        """Without the cache of cast weights, which a captured step must not read."""
+        """Mixed precision.
+
+        It keeps no cache of cast weights, which a captured step must not read.
+        """
         enabled = self.precision != "float32"
         return torch.autocast(self.kind, getattr(torch, self.precision), enabled=enabled, cache_enabled=False)
 
     def place[Network: nn.Module](self, network: Network) -> Network:
-        """Moves a network to the device, in the memory layout that its convolutions are fastest in."""
+        """Moves a network to the device,
+        in the memory layout that its convolutions are fastest in.
+        """
         if self.kind == "cuda":
             torch.backends.cudnn.benchmark = True
         else:
@@ -56,7 +63,10 @@ class Hardware:
         return torch.contiguous_format if (self.kind, self.precision) == ("cuda", "float32") else torch.channels_last
 
     def network_input(self, images: Array, device: torch.device) -> Tensor:
-        """Images on the device, with uint8 scaled to 0..1. They cross the bus at their stored size."""
+        """Images on the device, with uint8 scaled to 0..1.
+
+        They cross the bus at their stored size.
+        """
         dtype = getattr(torch, self.precision)
         pixels = upload(images, device).to(dtype, memory_format=self.layout)
         return pixels.div_(255) if images.dtype == np.uint8 else pixels
@@ -77,7 +87,10 @@ def staged(array: Array, device: torch.device) -> Tensor:
 
 
 def staging(shape: Sequence[int], dtype: np.dtype[Any], device: torch.device) -> Tensor:
-    """Uninitialised memory on the host, from which the device can copy by itself. Any thread may ask for it."""
+    """Uninitialised memory on the host, from which the device can copy by itself.
+
+    Any thread may ask for it.
+    """
     like = torch.from_numpy(np.empty(0, dtype))
     if device.type != "cuda":
         return like.new_empty(shape)
@@ -91,7 +104,9 @@ def predicting_on_cpu(x: Tensor) -> bool:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands every large block back to the kernel, so each step would fault its activations in anew."""
+    """glibc hands every large block back to the kernel,
+    so each step would fault its activations in anew.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         libc = ctypes.CDLL(None)

@@ -1,7 +1,7 @@
 """Training images as the host plans them, before any pixel is read.
 
-An image is drawn in two stages. Its chips are laid into a square window at their own resolution, and that window is
-then resampled to the canvas.
+An image is drawn in two stages. Its chips are laid into a square window at their own resolution,
+and that window is then resampled to the canvas.
 """
 
 from __future__ import annotations
@@ -13,7 +13,10 @@ from detectors.structures import Array, Truth
 
 
 class Canvas(NamedTuple):
-    """The sides of the images and of their windows. A pixel is a weighted mean of `taps` others along each axis."""
+    """The sides of the images and of their windows.
+
+    A pixel is a weighted mean of `taps` others along each axis.
+    """
 
     side: int
     window: int
@@ -31,9 +34,14 @@ class Views(NamedTuple):
     shown: Array
     """(parts, 4): the box of the window that the chip fills. It may be empty."""
     first: Array
-    """(2,): the place in the window of the image's first pixel, where the window's own first pixel is at 0."""
+    """(2,): the place in the window of the image's first pixel,
+    where the window's own first pixel is at 0.
+    """
     pitch: Array
-    """(2,): the distance in the window from one of the image's pixels to the next. It is negative for a flip."""
+    """(2,): the distance in the window from one of the image's pixels to the next.
+
+    It is negative for a flip.
+    """
     gain: Array
     turned: Array
     """Whether rows and columns change places, after all else."""
@@ -41,9 +49,12 @@ class Views(NamedTuple):
 
 @dataclass(frozen=True)
 class Samples:
-    """The whole batches of several steps. `owners` is each box's image, counted through all the steps, in order.
+    """The whole batches of several steps.
 
-    In place of a class, each of the truth's ignored regions has its image. The loss ignores them for every class.
+    `owners` is each box's image, counted through all the steps, in order.
+
+    In place of a class, each of the truth's ignored regions has its image. The loss ignores them
+    for every class.
     """
 
     canvas: Canvas

@@ -1,4 +1,7 @@
-"""The values that pass between data and models. Boxes are float32 pixel (x_min, y_min, x_max, y_max)."""
+"""The values that pass between data and models.
+
+Boxes are float32 pixel (x_min, y_min, x_max, y_max).
+"""
 
 from __future__ import annotations
 
@@ -52,7 +55,8 @@ class Window(NamedTuple):
 class Truth:
     """The labelled objects of one image: boxes (n, 4) and class numbers (n,).
 
-    `ignored` (m, 5) are regions that are neither an object nor background: a box, and its class or ANY_CLASS.
+    `ignored` (m, 5) are regions that are neither an object nor background: a box, and its class or
+    ANY_CLASS.
     """
 
     boxes: Array
@@ -67,12 +71,12 @@ class Truth:
         return Truth(self.boxes[which], self.labels[which], self.ignored)
 
     def ignoring(self, which: Array) -> Truth:
-        """With the marked objects turned into ignored regions."""
+        """A copy in which the marked objects are ignored regions."""
         regions = np.column_stack([self.boxes[which], self.labels[which]]).astype(self.boxes.dtype)
         return Truth(self.boxes[~which], self.labels[~which], np.concatenate([self.ignored, regions]))
 
     def mapped(self, change: Callable[[Array], Array]) -> Truth:
-        """With a change to every box, those of the ignored regions too."""
+        """A copy with a function applied to every box, those of the ignored regions too."""
         regions = np.hstack([change(self.ignored[:, :4]), self.ignored[:, 4:]])
         return Truth(change(self.boxes), self.labels, regions)
 
@@ -87,7 +91,10 @@ class Truth:
 
 @dataclass(frozen=True)
 class Detections:
-    """The objects found in one image: boxes (n, 4), scores (n,) and class numbers (n,). May be empty."""
+    """The objects found in one image: boxes (n, 4), scores (n,) and class numbers (n,).
+
+    May be empty.
+    """
 
     boxes: Array
     scores: Array

@@ -1,4 +1,6 @@
-"""Safetensors with a versioned JSON header and a checksum: the container of weights and checkpoints."""
+"""Safetensors with a versioned JSON header and a checksum:
+the container of weights and checkpoints.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +32,8 @@ def unpack(kind: str, version: int, data: bytes, source: str) -> tuple[dict[str,
     """Format 1 has no checksum."""
     try:
         tensors = safetensors.torch.load(data)
-        # The library reads metadata only from a path. The format is a little-endian length, then JSON.
+        # The library reads metadata only from a path. The format is a little-endian length, then
+        # JSON.
         metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
         header = json.loads(metadata.get("satdet", "{}"))
     except (SafetensorError, ValueError) as error:

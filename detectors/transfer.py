@@ -1,4 +1,6 @@
-"""Starts a network from earlier weights of the same architecture, whose bands or classes may differ."""
+"""Starts a network from earlier weights of the same architecture,
+whose bands or classes may differ.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +15,10 @@ from detectors.weights import Weights
 
 
 def transfer(earlier: Weights, model: Detector, classes: Sequence[str], bands: int) -> None:
-    """With other classes, the layers that output them keep their fresh values."""
+    """Copies earlier weights into a new model.
+
+    With other classes, the layers that output them keep their fresh values.
+    """
     header, state = earlier.header, earlier.model.state_dict()
     with torch.device("meta"):
         grown = build_model(header.spec, header.bands, len(header.classes) + 1).state_dict()
@@ -28,6 +33,8 @@ def transfer(earlier: Weights, model: Detector, classes: Sequence[str], bands: i
 
 
 def _for_bands(kernel: Tensor, before: int, after: int) -> Tensor:
-    """Every band gets an equal part of the earlier bands' sum, so a grey image gives the same response."""
+    """Every band gets an equal part of the earlier bands' sum,
+    so a grey image gives the same response.
+    """
     total = torch.unflatten(kernel, 1, (before, -1)).sum(1, keepdim=True)
     return (total / after).repeat_interleave(after, 1).flatten(1, 2)

@@ -13,6 +13,7 @@ COPY configs configs
 COPY data_io data_io
 COPY detectors detectors
 COPY ray_jobs ray_jobs
+COPY satdet satdet
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir --constraint constraints.txt ".[stack]" && useradd --create-home --uid 1000 satdet
 

@@ -25,8 +25,8 @@ from data_io import storage
 from data_io.synthetic.ground import write_ground_scenes
 from detectors.errors import RunError
 from infra.services import BUCKET, Stack, kill_tree, wait_until
-from ray_jobs.home import Home
-from ray_jobs.runs import Progress, Run
+from ray_jobs.store.home import Home
+from ray_jobs.store.runs import Progress, Run
 from ray_jobs.tracking import Tracker
 
 FAULTS = ("worker", "driver", "node", "upload", "mlflow", "cache", "s3")
@@ -36,7 +36,10 @@ SETTINGS = ("model.scale=n", "recipe.batch=4", "recipe.crop=96", "workers=2", "d
 
 
 class Training:
-    """One run in a home of its own. Whenever its command ends early, it is given again, as a user would."""
+    """One run in a home of its own.
+
+    Whenever its command ends early, it is given again, as a user would.
+    """
 
     def __init__(self, stack: Stack, data: str, epochs: int) -> None:
         self.stack, self.epochs, self.home = stack, epochs, Home(f"s3://{BUCKET}/drill/{uuid.uuid4().hex}")
@@ -67,7 +70,10 @@ class Training:
         return bool(self.driver.poll() == 0)
 
     def advance(self) -> bool:
-        """Waits for new checkpoints from living workers. False if the run is too near its end for another fault."""
+        """Waits for new checkpoints from living workers.
+
+        False if the run is too near its end for another fault.
+        """
         time.sleep(1)
         before = self.saved()
 
@@ -173,7 +179,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     chance = random.Random(arguments.seed)
-    # Training runs on through an outage of storage, and usually ends in it, so that fault comes last.
+    # Training runs on through an outage of storage, and usually ends in it, so that fault comes
+    # last.
     rounds = [[*chance.sample(FAULTS[:-1], len(FAULTS) - 1), FAULTS[-1]] for _ in range(arguments.rounds)]
     folder = Path(tempfile.mkdtemp(prefix="satdet-drill-"))
     folder.chmod(0o711)

@@ -1,6 +1,8 @@
-"""Runs a Ray head and its other nodes on loopback, and replaces a node that dies, as a real cluster's manager would.
+"""Runs a Ray head and its other nodes on loopback, and replaces a node that dies,
+as a real cluster's manager would.
 
-`ray start` would send a usage report, and only `ray stop` ends it, together with every other Ray on the machine.
+`ray start` would send a usage report, and only `ray stop` ends it, together with every other Ray on
+the machine.
 """
 
 from __future__ import annotations

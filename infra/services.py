@@ -1,4 +1,6 @@
-"""Ray, MLflow, PostgreSQL and SeaweedFS on one machine: on loopback, with generated secrets, in one folder."""
+"""Ray, MLflow, PostgreSQL and SeaweedFS on one machine:
+on loopback, with generated secrets, in one folder.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +26,7 @@ import botocore.exceptions
 import psutil
 
 from detectors.errors import InputError, RunError
-from ray_jobs.machines import private_environment
+from ray_jobs.cluster.resources import private_environment
 from ray_jobs.tracking import ENVIRONMENT
 
 SERVICES = ("postgres", "s3", "mlflow", "ray")
@@ -86,7 +88,9 @@ def kill_tree(process: psutil.Process) -> None:
 
 
 class Stack:
-    """The secrets, ports and data stay in `folder`, so a stack that is taken down comes up as it was."""
+    """The secrets, ports and data stay in `folder`,
+    so a stack that is taken down comes up as it was.
+    """
 
     def __init__(self, folder: Path, nodes: int = 1, cores: int | None = None, usual_ports: bool = True) -> None:
         self.folder, self._shape = folder.resolve(), (nodes, cores or max((os.cpu_count() or 1) // nodes, 1))
@@ -147,7 +151,10 @@ class Stack:
                 kill_tree(process)
 
     def process(self, name: str) -> psutil.Process | None:
-        """The service, if it runs. Its start time tells it from a later process with the same id."""
+        """The service, if it runs.
+
+        Its start time tells it from a later process with the same id.
+        """
         with suppress(OSError, psutil.Error):
             number, started = json.loads((self.folder / f"{name}.pid").read_text())
             if abs((process := psutil.Process(number)).create_time() - started) < 2 and process.status() != "zombie":

@@ -1,4 +1,6 @@
-"""Brings up Ray, MLflow on PostgreSQL and SeaweedFS on this machine's loopback, or takes them down."""
+"""Brings up Ray,
+MLflow on PostgreSQL and SeaweedFS on this machine's loopback, or takes them down.
+"""
 
 from __future__ import annotations
 

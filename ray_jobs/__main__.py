@@ -1,3 +1,3 @@
-from ray_jobs.cli import main
+from ray_jobs.commands.cli import main
 
 main()

@@ -28,7 +28,7 @@ def _settle[Answer](outcome: Future[Answer], call: Callable[[], Answer]) -> None
 
 
 @contextmanager
-def stepping[Answer](items: Generator[Answer]) -> Iterator[Callable[[], Future[Answer | None]]]:
+def prefetching[Answer](items: Generator[Answer]) -> Iterator[Callable[[], Future[Answer | None]]]:
     """Gives a function that starts on the next item, or on None after the last.
 
     One thread makes them all, because rasterio's files must close on the thread that opened them.

@@ -12,7 +12,7 @@ from data_io.preparation.prepare import prepare, run_in_threads
 from data_io.preparation.records import Job
 from data_io.settings import DataSettings
 from detectors.errors import DamagedError, InputError
-from ray_jobs.home import Home
+from ray_jobs.store.home import Home
 from ray_jobs.terminal import messages, say, show_dataset, track
 
 
@@ -22,7 +22,7 @@ def prepare_dataset(source: str, out: str, settings: DataSettings, on_cluster: b
             say(f"Preparing {sum(len(job.images) for job in jobs):,} scenes from {source}")
         run = run_in_threads
         if on_cluster:
-            from ray_jobs.cluster import run_on_cluster as run
+            from ray_jobs.cluster.connection import run_on_cluster as run
         return track(run(jobs), "Preparing" if cutting else "Inspecting", len(jobs))
 
     return prepare(source, out, settings, runner)

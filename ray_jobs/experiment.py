@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import difflib
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from data_io import storage
 from data_io.augment import Augmentation
 from data_io.settings import CONFIGS, DataSettings
 from data_io.yaml_text import parse_yaml, read_mapping
 from detectors.errors import InputError, validating
-from detectors.spec import ModelSpec
+from detectors.registry import Part, look_up
+from detectors.spec import PART_FIELDS, ModelSpec
 from detectors.training.settings import Auto, Optimisation
+from ray_jobs.imports import import_files
 
 MAX_BATCH = 65_536
 BatchSize = Annotated[Annotated[int, Field(ge=1, le=MAX_BATCH)] | None, Auto]
@@ -45,12 +48,21 @@ class IdleSettingError(InputError):
         return f"{self.key} has no effect {self.reason}."
 
 
+def as_list(value: Any) -> Any:
+    """Reads a single value as a list of one, so that `imports=mine.py` works."""
+    return [value] if isinstance(value, str) else value or []
+
+
 class Experiment(BaseModel):
-    """`name`, `recipe_name` and `variant` are labels. None means that the value is taken from the hardware."""
+    """The settings of one training. None means that a value is taken from the hardware.
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    `name` is the user's name for the run. `model_name`, `recipe_name` and `variant` only label it.
+    """
 
-    name: str
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    name: str | None = Field(None, pattern=r"^\w[\w.-]{0,99}$")
+    model_name: str
     recipe_name: str
     variant: str | None = None
     model: ModelSpec
@@ -63,6 +75,13 @@ class Experiment(BaseModel):
     sync_norm: bool = False
     compile: bool = False
     init: str | None = None
+    imports: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+
+    def parts(self) -> list[Part]:
+        return [*self.model.parts(), *([Part("loss", self.recipe.loss)] if self.recipe.loss else [])]
+
+    def idle_keys(self) -> dict[str, str]:
+        return _idle_keys(self.model, self.recipe.crop)
 
     @model_validator(mode="after")
     def _give_every_worker_an_image(self) -> Self:
@@ -77,7 +96,7 @@ FILE_KEYS = ("model", "recipe", "data", "init")
 """Their values may be locations."""
 DATA_KEYS = ("data", *(f"data.{key}" for key in DataSettings.model_fields))
 KEYS = (
-    *(key for key in Experiment.model_fields if key not in ("name", "recipe_name", "variant", "model")),
+    *(key for key in Experiment.model_fields if key not in ("model_name", "recipe_name", "variant", "model")),
     *(f"{section}.{key}" for section, kind in _SECTION_KEYS.items() for key in kind.model_fields),
 )
 
@@ -87,12 +106,15 @@ def bundled(folder: str) -> list[str]:
 
 
 def load_experiment(model: str, settings: Sequence[str] = ()) -> Experiment:
-    """`model` is a bundled name or a YAML file, and `settings` are `key=value` as on the command line."""
+    """Reads and checks the settings of one training.
+
+    `model` is a bundled name or a YAML file, and `settings` are `key=value` as on the command line.
+    """
     return build_experiment(model, parse_settings(settings, KEYS))
 
 
 def build_experiment(model: str, settings: Mapping[str, Any]) -> Experiment:
-    """From settings that are already parsed, by their dotted keys."""
+    """Builds an experiment from settings that are already parsed, by their dotted keys."""
     given = dict(settings)
     if scaled := re.fullmatch(r"(yolov[58])([nml])(\.pt)?", model):
         raise InputError(f"There is no model named {model!r}. Use {scaled[1]}s model.scale={scaled[2]}.")
@@ -101,15 +123,30 @@ def build_experiment(model: str, settings: Mapping[str, Any]) -> Experiment:
         family = given.get("model.family", ModelSpec(**model_fields).family)
     recipe_name = str(given.pop("recipe", "fast"))
     values = flatten({"model": model_fields}) | _recipe(recipe_name, family) | _data(given) | given
-    spec = ModelSpec.model_construct(**_nest(values)["model"])
+    idle = _idle_keys(ModelSpec.model_construct(**_nest(values)["model"]), values["recipe.crop"])
+    if unused := sorted(given.keys() & idle.keys()):
+        raise IdleSettingError(unused[0], idle[unused[0]])
+    with validating("Settings"):
+        experiment = Experiment(model_name=storage.stem(model), recipe_name=storage.stem(recipe_name), **_nest(values))
+    import_files(experiment.imports)
+    # Looking a part up loads torch, which the bundled models' own parts needn't wait for.
+    if (
+        model not in bundled("models")
+        or experiment.recipe.loss
+        or given.keys() & {f"model.{key}" for key in PART_FIELDS}
+    ):
+        for part in experiment.parts():
+            look_up(part)
+    return experiment
+
+
+def _idle_keys(spec: ModelSpec, crop: object) -> dict[str, str]:
+    """The keys that have no effect beside the others, each with the reason."""
     idle = {f"model.{name}": f"without {needed}" for name, needed in spec.idle_fields().items()}
-    if values["recipe.crop"] == "none":
+    if crop == "none":
         of_crops = "recipe.object_share", "recipe.full_size_share", "recipe.full_size_batch"
         idle |= dict.fromkeys(of_crops, "with recipe.crop=none")
-    for key in sorted(given.keys() & idle.keys()):
-        raise IdleSettingError(key, idle[key])
-    with validating("Settings"):
-        return Experiment(name=storage.stem(model), recipe_name=storage.stem(recipe_name), **_nest(values))
+    return idle | ({"recipe.loss": "without a YOLO family"} if spec.family == "rcnn" else {})
 
 
 def load_data_settings(settings: Sequence[str]) -> DataSettings:
@@ -132,13 +169,35 @@ def parse_settings(settings: Sequence[str], known: Sequence[str]) -> dict[str, A
     return values
 
 
+def imported_files(settings: Sequence[str]) -> list[str]:
+    """The files that `imports=...` names among these arguments."""
+    given = parse_settings([each for each in settings if each.startswith("imports=")], ["imports"])
+    return list(map(str, as_list(given.get("imports"))))
+
+
 def as_written(value: Any) -> str:
-    """A value as it follows `key=`."""
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":")).replace('"', "")
+    """A value as it follows `key=`.
+
+    Text is quoted only where YAML would otherwise read it differently.
+    """
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value)
+    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=_as_json)
+    return text if isinstance(value, dict) else re.sub(r'"(?!null")([\w/][\w./-]*)"', r"\1", text)
+
+
+def _as_json(value: Any) -> Any:
+    return (
+        value.tolist()
+        if hasattr(value, "tolist")
+        else os.fspath(value)
+        if isinstance(value, os.PathLike)
+        else list(value)
+    )
 
 
 def keys_named(name: str, known: Sequence[str]) -> list[str]:
-    """With or without a section: `epochs` finds `recipe.epochs`."""
+    """The keys that end in `name`, so that `epochs` finds `recipe.epochs`."""
     return [key for key in known if key.rpartition(".")[2] == name]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -12,8 +13,8 @@ from rich.table import Table
 
 if TYPE_CHECKING:
     from data_io.dataset import Manifest
-    from data_io.labels.source import Dropped
-    from detectors.evaluation.metrics import Figures, Metrics
+    from data_io.labels.source import Tally
+    from detectors.evaluation.metrics import Metrics, Scores
 
 
 # Markup is off, so a class named [bold] stays text.
@@ -21,13 +22,43 @@ results = Console(markup=False, emoji=False, highlight=False)
 messages = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
+LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
+log = logging.getLogger("satdet")
+"""Holds every message of `say`, and at the level DEBUG the details
+that only a run's log and `--verbose` show.
+"""
+log.setLevel(logging.DEBUG)
+log.addHandler(logging.NullHandler())
+log.propagate = False  # `say` has printed its messages already
+
+
+class _Details(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.DEBUG:
+            messages.print(printable(logging.Formatter(LOG_FORMAT).format(record)), soft_wrap=True)
+
+
+_details = _Details()
+
+
+def be_verbose() -> None:
+    log.addHandler(_details)
+
+
+def is_verbose() -> bool:
+    return _details in log.handlers
+
+
 def printable(text: object) -> str:
-    """Without control characters, which a terminal would obey, and without the passwords in any URL."""
+    """The text without control characters, which a terminal would obey,
+    and without the password of any URL.
+    """
     hidden = re.sub(r"://[^/\s]*@", "://***@", str(text))
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", hidden)
 
 
 def say(text: str, console: Console = messages) -> None:
+    log.info(text)
     console.print(printable(text), soft_wrap=True)
 
 
@@ -43,7 +74,7 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], consol
 
 
 def progress_bar() -> progress.Progress:
-    """It shows only on a terminal, and leaves nothing behind."""
+    """A progress bar that shows only on a terminal, and leaves nothing behind."""
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -64,7 +95,7 @@ def track[Item](items: Iterable[Item], description: str, total: int | None = Non
 
 
 def show_metrics(metrics: Metrics) -> None:
-    def row(name: str, figures: Figures) -> list[str]:
+    def row(name: str, figures: Scores) -> list[str]:
         values = (figures.map50, figures.map50_95, figures.precision, figures.recall, figures.iou)
         return [name, *(f"{value:.3f}" for value in values)]
 
@@ -95,6 +126,6 @@ def show_dataset(manifest: Manifest, console: Console = results) -> None:
     show_tally("Note", manifest.notes, console)
 
 
-def show_tally(heading: str, tally: Dropped, console: Console = results) -> None:
+def show_tally(heading: str, tally: Tally, console: Console = results) -> None:
     for reason, count in tally.counts.items():
         say(f"{heading}: {reason}: {count:,}. First: {tally.examples[reason]}", console)

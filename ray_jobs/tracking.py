@@ -1,7 +1,11 @@
-"""MLflow, as a view of what is in storage. Only the driver talks to it, so it never slows a worker."""
+"""MLflow, as a view of what is in storage.
+
+Only the driver talks to it, so it never slows a worker.
+"""
 
 from __future__ import annotations
 
+import json
 import os
 import platform
 import re
@@ -19,20 +23,24 @@ from filelock import FileLock
 from data_io import storage
 from data_io.digests import digest
 from detectors.errors import InputError
-from detectors.evaluation.metrics import Figures, Metrics
-from ray_jobs.home import Home
-from ray_jobs.runs import Description, History, Result, Run
+from detectors.evaluation.metrics import Metrics, Scores
+from ray_jobs.store.home import Home
+from ray_jobs.store.runs import Description, History, Result, Run
 from ray_jobs.terminal import printable, say
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import DatasetInput
     from mlflow.entities import Run as MlflowRun
 
 
-MAX_NOTE = 8000
+MAX_NOTE, MAX_NAME = 8000, 250
+NOTE_TAG = "mlflow.note.content"
 EXPERIMENT = "satdet"
 STORE = "mlflow.db"
 TOKEN_TAG = "satdet.token"
+KIND = {"mlflow.experimentKind": "custom_model_development"}
+"""Without this tag the UI opens on its pages for language models."""
 ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     # MLflow's own defaults block for four minutes when its server is down.
@@ -57,7 +65,9 @@ def _sqlite_uri(path: Path) -> str:
 
 
 def _create_store(path: Path) -> None:
-    """MLflow makes its tables one by one, and can never open a store that was interrupted in that."""
+    """MLflow makes its tables one by one,
+    and can never open a store that was interrupted in that.
+    """
     from mlflow import MlflowClient
 
     if not path.exists():
@@ -111,14 +121,16 @@ class Tracker:
             name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
             experiment = self.client.get_experiment_by_name(name)
             if experiment is None:
-                self.experiment = self.client.create_experiment(name, None if has_server() else _artifacts(home))
+                self.experiment = self.client.create_experiment(name, None if has_server() else _artifacts(home), KIND)
             else:
                 self.experiment = experiment.experiment_id
                 if experiment.lifecycle_stage == "deleted":
                     self.client.restore_experiment(self.experiment)
 
     def sync(self, run: Run, status: str | None = None, membership: Membership | None = None) -> str | None:
-        """Adds what MLflow lacks of a run, and returns its id there. A run with a result is FINISHED.
+        """Adds what MLflow lacks of a run, and returns its id there.
+
+        A run with a result is FINISHED.
 
         An MLflow run has one parent, so a run that several sweeps share shows once under each.
         """
@@ -127,7 +139,10 @@ class Tracker:
         if (description := run.read(Description)) is None:
             return None
         client, tags, parameters = self.client, _tags(run, description), description.parameters
-        token, title = description.token, description.title
+        if description.settings:
+            parameters = {"model": parameters["model"], **description.settings}
+        is_named = description.identity and not run.name.startswith(description.identity)
+        token, title = description.token, run.name if is_named else description.title
         if membership:
             parent, sweep, variant = membership
             token, title = digest(token, parent, variant), f"{variant} seed {parameters['seed']}"
@@ -139,6 +154,7 @@ class Tracker:
             return run_id
         if not view.data.params:
             client.log_batch(run_id, params=[Param(key, str(value)) for key, value in parameters.items()])
+            client.log_inputs(run_id, [_data_set(description)])
         result, history = run.read(Result), run.read(History)
 
         # A repeated entry has the same time and value, and MLflow stores it once.
@@ -166,27 +182,42 @@ class Tracker:
         elif status == "RUNNING":
             client.update_run(run_id, status)
         elif status:
+            if status == "FAILED":
+                self._log_files(run_id, *(uri for uri in storage.children(run.logs) if uri.endswith(".log")))
             client.set_terminated(run_id, status)
         return run_id
 
-    def open_sweep(self, token: str, title: str, started_at: float, uri: str) -> str:
+    def open_sweep(self, token: str, name: str, title: str, started_at: float, uri: str) -> str:
         """The id of a sweep's parent run."""
-        return str(self._view(token, title, started_at, {"satdet.sweep": uri}).info.run_id)
+        return str(
+            self._view(
+                token, title, started_at, {"satdet.sweep": uri, "satdet.name": name, **_source("sweep")}
+            ).info.run_id
+        )
 
     def close_sweep(
-        self, run_id: str, status: str | None, markdown: str | None = None, files: Sequence[str] = ()
+        self, run_id: str, status: str | None, report: str | None = None, files: Sequence[str] = ()
     ) -> None:
-        if markdown:
-            self.client.set_tag(run_id, "mlflow.note.content", markdown[:MAX_NOTE])
+        """Gives a sweep's parent run its report and its final status.
+
+        `report` is plain text in columns. MLflow would not pad a Markdown table's cells.
+        """
+        if report:
+            self.client.set_tag(run_id, NOTE_TAG, _code_block(report, "The rest is in report.md, under Artifacts."))
             self._log_files(run_id, *files)
         if status and status != self.client.get_run(run_id).info.status:  # or its end would move to now
             self.client.set_terminated(run_id, status)
 
     def _view(self, token: str, title: str, started_at: float, tags: Mapping[str, str]) -> MlflowRun:
-        """The MLflow run with this token. If two commands made one at the same moment, both keep the same."""
+        """The MLflow run with this token.
+
+        If two commands made one at the same moment, both keep the same.
+        """
         query = f"tags.`{TOKEN_TAG}` = '{token}'"
         if not (found := self.client.search_runs([self.experiment], query)):
-            self.client.create_run(self.experiment, _milliseconds(started_at), {TOKEN_TAG: token, **tags}, title)
+            self.client.create_run(
+                self.experiment, _milliseconds(started_at), {TOKEN_TAG: token, **tags}, title[:MAX_NAME]
+            )
             found = self.client.search_runs([self.experiment], query)
         kept, *doubles = sorted(found, key=lambda view: (view.info.status != "FINISHED", view.info.run_id))
         for double in doubles:
@@ -202,7 +233,9 @@ class Tracker:
 
 @contextmanager
 def using_store(home: Home) -> Iterator[Tracker]:
-    """For a command that is of no use without the embedded store."""
+    """Opens the embedded store for a command that needs it,
+    and reports its failure as the user's to fix.
+    """
     try:
         yield Tracker(home)
     except InputError:
@@ -217,7 +250,10 @@ def using_store(home: Home) -> Iterator[Tracker]:
 
 
 class BackgroundTracker:
-    """Works on MLflow from a thread of its own. A failure there is reported once and stops nothing."""
+    """Works on MLflow from a thread of its own.
+
+    A failure there is reported once and stops nothing.
+    """
 
     def __init__(self, home: Home, enabled: bool = True) -> None:
         self._home, self._enabled, self._warned = home, enabled, False
@@ -226,7 +262,7 @@ class BackgroundTracker:
         self._latest: Future[object] = Future()
 
     def update(self, work: Callable[[Tracker], object]) -> None:
-        """`work` replaces any that has not begun."""
+        """Queues work on MLflow, in place of any that has not begun."""
         self._latest.cancel()
         self._latest = self._thread.submit(self._attempt, work)
 
@@ -253,21 +289,50 @@ def _first_line(error: Exception) -> str:
 
 
 def _model_card(run_id: str, run: Run) -> dict[str, object]:
-    """With this beside the weights, the run's artifacts are an MLflow model."""
+    """The MLmodel file, which makes the run's artifacts an MLflow model."""
     flavour = {"loader_module": "ray_jobs.prediction.pyfunc", "data": storage.name(run.weights)}
     return {"run_id": run_id, "flavors": {"python_function": {**flavour, "python_version": platform.python_version()}}}
 
 
 def _tags(run: Run, description: Description) -> dict[str, str]:
-    return {
-        "satdet.run": run.uri,
-        "satdet.data": description.source,
+    tags = {"satdet.run": run.uri, "satdet.data": description.source, **_source("train")}
+    tags |= {
+        "satdet.fingerprint": description.parameters["data.fingerprint"],
         "mlflow.source.git.commit": description.commit,
     }
+    if command := description.command:
+        tags[NOTE_TAG] = _code_block(command, "The whole command is in the run's description.json.")
+        tags |= {"satdet.command": command} if len(command) <= MAX_NOTE else {}
+    return tags
+
+
+def _source(command: str) -> dict[str, str]:
+    return {"mlflow.source.name": f"satdet {command}", "mlflow.source.type": "LOCAL"}
+
+
+def _data_set(description: Description) -> DatasetInput:
+    from mlflow.entities import Dataset, DatasetInput
+
+    source = description.source
+    name = storage.name(storage.parent(source) if storage.suffix(source) in (".yaml", ".yml") else source)
+    kind = "local" if storage.is_local(source) else source.partition(":")[0]
+    return DatasetInput(
+        Dataset(name[:MAX_NAME], description.parameters["data.fingerprint"], kind, json.dumps({"uri": source}))
+    )
+
+
+def _code_block(text: str, notice: str) -> str:
+    """Markdown that shows the text as it is.
+
+    If that is too long for MLflow, it ends with `notice`.
+    """
+    room = MAX_NOTE - len(notice) - 10
+    block = "".join(f"    {line}\n" for line in printable(text).splitlines())
+    return block if len(block) <= MAX_NOTE else f"{block[:room].rpartition(chr(10))[0] or block[:room]}\n\n{notice}"
 
 
 def _figures(prefix: str, metrics: Metrics) -> Mapping[str, float]:
-    values = {f"{prefix}/{key}": getattr(metrics, key) for key in (*Figures.model_fields, "confidence")}
+    values = {f"{prefix}/{key}": getattr(metrics, key) for key in (*Scores.model_fields, "confidence")}
     for number, (name, figures) in enumerate(metrics.per_class.items() if len(metrics.per_class) > 1 else ()):
         allowed = re.sub(r"[^\w\- ]", "_", name)[:100]  # the characters that MLflow takes in a name
         label = name if name and allowed == name else f"{allowed}.{number}"

@@ -1,18 +1,32 @@
 import os
+import sys
 
 import pytest
 import torch
 
 from data_io.preparation.prepare import prepare
 from data_io.synthetic.ground import write_ground_scenes
-from ray_jobs.garbage import collect_less
+from detectors import registry
+from ray_jobs.gc import raise_gc_threshold
 
-LONGEST = ("test_cluster", "test_sweeps", "demo", "test_train", "test_commands", "test_ranks", "test_s3", "test_docs")
+LONGEST = (
+    "test_cluster",
+    "test_sweeps",
+    "demo",
+    "test_train",
+    "test_parts",
+    "test_repeating",
+    "test_commands",
+    "test_ranks",
+    "test_s3",
+    "test_docs",
+)
 
-# Two test processes run side by side. Threads that wait for each other on shared cores would slow both.
+# Two test processes run side by side. Threads that wait for each other on shared cores would slow
+# both.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
-collect_less()
+raise_gc_threshold()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -52,7 +66,9 @@ def dataset(scenes, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["moto", "seaweedfs"])
 def s3_server(request, tmp_path_factory):
-    """Stopped with its module: an idle SeaweedFS can keep a core busy, which slows every later training."""
+    """Stopped with its module: an idle SeaweedFS can keep a core busy,
+    which slows every later training.
+    """
     from tests.servers import moto_server, seaweedfs_server  # the CUDA tests run on hosts that lack their libraries
 
     start = moto_server if request.param == "moto" else seaweedfs_server
@@ -65,3 +81,14 @@ def s3(s3_server, monkeypatch):
     """A new bucket, reached through a proxy that counts bytes and can misbehave."""
     with s3_server.bucket(monkeypatch) as bucket:
         yield bucket
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind():
+    """A test's parts, imports and number of threads do not reach the next one."""
+    yield
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    for part in [part for part, entry in registry._entries.items() if not entry.is_bundled]:
+        del registry._entries[part]
+    for name in ("mine", "helper"):
+        sys.modules.pop(name, None)

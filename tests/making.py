@@ -17,7 +17,7 @@ from data_io.sampling import Amounts
 from detectors.build import build_model
 from detectors.hardware import Hardware
 from detectors.heads.base import Rows
-from detectors.inference.detect import Guesses
+from detectors.inference.detect import Proposals
 from detectors.structures import Detections, Truth, Window
 from detectors.training.drawing import draw
 from detectors.training.feed import Feed
@@ -27,6 +27,8 @@ from detectors.training.trainer import Trainer
 from ray_jobs.experiment import load_experiment
 
 EXACT = Hardware("cpu", "float32")
+HALF = "bfloat16" if Hardware.detect("cpu").precision == "bfloat16" else "float16"
+"""A processor without bfloat16 takes minutes to emulate it."""
 QUICK = ("model.scale=n", "recipe.epochs=2", "recipe.batch=4", "device=cpu")
 COMMAND = (sys.executable, "-m", "ray_jobs")
 
@@ -56,7 +58,7 @@ def crowded_guesses():
     truths = [scattered(random, 1000, 120, 15, 30, classes=5) for _ in range(4)]
     boxes, labels = (torch.tensor(np.stack([getattr(each, name) for each in truths])) for name in ("boxes", "labels"))
     scores = torch.tensor(random.random((4, 1000)).round(2) * [[1], [1], [1], [0]]).float()
-    return Guesses(boxes, scores, labels), [Window(0, 0, 120 - 15 * image, 100) for image in range(4)]
+    return Proposals(boxes, scores, labels), [Window(0, 0, 120 - 15 * image, 100) for image in range(4)]
 
 
 def learner(model="yolov8s", *settings, bands=3, classes=3, hardware=EXACT, **options):
@@ -142,7 +144,9 @@ def zero_the_tail(path):
 
 
 def utm(east=0, north=0, metres=1):
-    """The options of `raster` for a grid whose top left corner is this far from 15 E, 45 N or so."""
+    """The options of `raster` for a grid whose top left corner is this far
+    from 15 E, 45 N or so.
+    """
     from rasterio import Affine
 
     return {"crs": "EPSG:32633", "transform": Affine(metres, 0, 500_000 + east, 0, -metres, 5_000_000 + north)}

@@ -1,4 +1,6 @@
-"""Records a call's operators on a CPU and replays them on the same memory, by the rules of a CUDA graph."""
+"""Records a call's operators on a CPU and replays them on the same memory,
+by the rules of a CUDA graph.
+"""
 
 from contextlib import nullcontext
 
@@ -10,7 +12,10 @@ aten = torch.ops.aten
 
 
 class Operators(TorchDispatchMode):
-    """Keeps every call that computes, and the part of the step that it is in. Numbers are frozen as they were."""
+    """Keeps every call that computes, and the part of the step that it is in.
+
+    Numbers are frozen as they were.
+    """
 
     def __init__(self):
         super().__init__()

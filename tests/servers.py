@@ -24,7 +24,9 @@ KEYS = {"AWS_ACCESS_KEY_ID": secrets.token_hex(8), "AWS_SECRET_ACCESS_KEY": secr
 
 @dataclass
 class Bucket:
-    """`faults` are played, in order, on GETs of shards: "busy" is a 503, "short" a cut body, "wrong" a changed one."""
+    """`faults` are played, in order, on GETs of shards: "busy" is a 503, "short" a cut body,
+    "wrong" a changed one.
+    """
 
     uri: str
     fetched: int = 0

@@ -1,4 +1,6 @@
-"""Runs what the README and docs/ show, on synthetic data under the names that they use, at a tiny budget."""
+"""Runs what the README and docs/ show,
+on synthetic data under the names that they use, at a tiny budget.
+"""
 
 import json
 import re
@@ -14,13 +16,16 @@ import typer
 from PIL import Image
 from typer.testing import CliRunner
 
+import satdet.jobs
 from data_io import storage
+from data_io.synthetic import ground
 from data_io.synthetic.granules import generate_granule, write_granule, write_labelled_granules, write_voc
 from data_io.synthetic.ground import write_ground_scenes
 from detectors.structures import Window
 from infra.services import free_port
-from ray_jobs import experiment, submission, ui
-from ray_jobs.cli import app
+from ray_jobs import experiment
+from ray_jobs.commands import submission, ui
+from ray_jobs.commands.cli import app
 from ray_jobs.sweeps import definition
 from tests import making
 
@@ -59,6 +64,8 @@ def desk(tmp_path_factory):
     write_xview(folder / "xview", folder / "airports")
     shutil.copytree(folder / "xview/train_images", folder / "scenes")
     shutil.copy(folder / "scenes/0.tif", folder / "scene.tif")
+    for name, text in (("mine.py", "python"), ("gain.yaml", "yaml")):
+        making.write(folder / name, next(each for each in snippets(text) if each.startswith(f"# {name}")))
     outcome = making.satdet_json("train", "dcff", "--data", "airports", *BUDGET, cwd=folder)
     for name in ("NAME", "A", "B"):
         shutil.copytree(outcome["run"], folder / "satdet-runs/runs" / name)
@@ -72,13 +79,21 @@ def here(desk, monkeypatch):
 
 
 def run(arguments, monkeypatch, bucket):
-    """A sweep is planned and not trained, a job is checked and then run here, and the UI is not served.
+    """A sweep is planned and not trained, a job is checked and then run here,
+    and the UI is not served.
 
     Other tests do each of those.
     """
     arguments = [re.sub(r"s3://(bucket|satdet)", bucket, each) for each in arguments]
     monkeypatch.setattr(ui, "serve_ui", lambda *_: None)
-    monkeypatch.setattr(submission, "send_job", lambda job, *_: run(job.arguments, monkeypatch, bucket))
+
+    def send_job(job, *_):
+        submission.stage(job, Path("job"))
+        if job.files:
+            shutil.copytree(f"job/{submission.USER_FOLDER}", submission.USER_FOLDER, dirs_exist_ok=True)
+        return run(job.arguments, monkeypatch, bucket)
+
+    monkeypatch.setattr(submission, "send_job", send_job)
     if arguments[0] in ("train", "sweep"):
         arguments += [*BUDGET, *(["workers=1"] if arguments[0] == "train" else ["--dry-run"])]
     arguments += ["--port", str(free_port())] if arguments[0] == "ui" else []
@@ -109,18 +124,30 @@ def test_every_command_runs(here, s3, monkeypatch):
     assert storage.exists(f"{s3.uri}/waves.geojson") and Path("model.onnx").exists()
 
 
-@pytest.mark.parametrize("code", snippets("python"), ids=lambda code: code.split()[1])
+def notebook():
+    cells = json.loads((ROOT / "docs/tour.ipynb").read_text())["cells"]
+    return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [*(each for each in snippets("python") if not each.startswith("# mine.py")), notebook()],
+    ids=lambda code: code.split()[1],
+)
 def test_every_python_example_runs(desk, here, code, monkeypatch, capsys):
     load = experiment.load_experiment
-    monkeypatch.setattr(experiment, "load_experiment", lambda name, settings: load(name, [*settings, *BUDGET]))
+    monkeypatch.setattr(satdet.jobs, "load_experiment", lambda name, settings: load(name, [*settings, *BUDGET]))
+    monkeypatch.setattr(ground, "write_ground_scenes", lambda folder: write_ground_scenes(folder, 4, 2, 96))
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{desk[0]}/satdet-runs/mlflow.db")
-    exec(code, {"RUN_ID": desk[1]})
+    if "runs/gain" in code and not Path("satdet-runs/runs/gain").exists():
+        satdet.train("yolov5s", "airports", imports="mine.py", attention="gain", name="gain")
+    exec(code, {"RUN_ID": desk[1], "__name__": "__main__"})
     assert capsys.readouterr().out
 
 
 @pytest.mark.parametrize("text", snippets("yaml"), ids=lambda text: text.split()[1])
-def test_every_sweep_file_loads(tmp_path, text):
-    assert definition.load_sweep(str(making.write(tmp_path / "sweep.yaml", text))).variants
+def test_every_sweep_file_loads(desk, text):
+    assert definition.load_sweep(str(making.write(desk[0] / "sweep.yaml", text))).variants
 
 
 def test_every_setting_and_command_is_documented():

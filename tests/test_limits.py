@@ -1,4 +1,6 @@
-"""Input past each stated limit is refused by name, within a memory cap that reading it would break."""
+"""Input past each stated limit is refused by name,
+within a memory cap that reading it would break.
+"""
 
 import os
 import resource

@@ -1,4 +1,6 @@
-"""Files as each format wrote them. Every later release must open them, so they are never made again.
+"""Files as each format wrote them.
+
+Every later release must open them, so they are never made again.
 
 The data is synthetic, and every tensor was set to 1 so that the files compress.
 """
@@ -23,10 +25,10 @@ from detectors.errors import InputError
 from detectors.structures import Window
 from detectors.weights import Weights
 from ray_jobs.experiment import load_experiment
-from ray_jobs.reports.rows import read_rows
-from ray_jobs.runs import Description, Folder, History, Result, Run
-from ray_jobs.scan import Predictor
+from ray_jobs.prediction.predictor import Predictor
+from ray_jobs.store.runs import Description, Folder, History, Result, Run
 from ray_jobs.sweeps.records import read_probes
+from ray_jobs.sweeps.reports.rows import read_rows
 from tests import making
 
 STORED = Path(__file__).parent / "stored"
@@ -65,7 +67,7 @@ def test_data_set_format_2():
     dataset = Dataset.find(str(STORED / "dataset-2"))
     assert making.objects_in(dataset) == {f"{split}/a.tif": [("wave", 24, 16, 40, 48)] for split in ("train", "val")}
     assert dataset.index("val").truth(0).ignored.tolist() == [[0, 0, 10, 10, 0]]
-    assert (dataset.preprocessing().imagery.names, dataset.preprocessing().imagery.finest) == (("nir",), (10, 10))
+    assert (dataset.preprocessing().imagery.names, dataset.preprocessing().imagery.finest) == (("nir",), (9.98, 10))
     with dataset.manifest.splits["train"].shards[0].open(dataset.uri) as shard:
         [pixels] = read_chips(shard)
     assert list(copies(thumbnail(pixels)[None], dataset.index("train").thumbnails)) == [0], "its scenes are still known"

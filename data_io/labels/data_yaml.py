@@ -7,13 +7,13 @@ from functools import cache
 from typing import Any
 
 from data_io import storage
+from data_io.files import File
 from data_io.labels import rows
 from data_io.labels.source import Collected, LabelledImage, Source, folded, read_all
 from data_io.ownership import without_own_files
 from data_io.scenes import hdf5
 from data_io.scenes.opening import is_imagery
 from data_io.settings import DataSettings
-from data_io.storage import File
 from data_io.yaml_text import read_mapping
 from detectors.errors import InputError
 
@@ -96,7 +96,9 @@ def _add(source: Source, folders: _Folders, images: list[File], split: str, colu
 
 
 class _Folders:
-    """Follows the file's paths, which may be another machine's, in another letter case, or one `../` too high."""
+    """Follows the file's paths, which may be another machine's,
+    in another letter case, or one `../` too high.
+    """
 
     def __init__(self, root: str, path: str) -> None:
         self._root, self._path = root, path.replace("\\", "/")
@@ -123,7 +125,10 @@ class _Folders:
         return self._labels(storage.parent(image.uri)).get(folded(storage.stem(image.uri)))
 
     def _list_labels(self, folder: str) -> dict[str, str]:
-        """By stem. They lie beside the images, or where the last `images` of the path is `labels` or `labelTxt`."""
+        """A folder's label files by stem.
+
+        They lie beside the images, or in its twin named `labels` or `labelTxt`.
+        """
         parts, folders = folder.split("/"), [folder]
         if places := [place for place, part in enumerate(parts) if part.lower() == "images"]:
             above, below = "/".join(parts[: places[-1]]) or "/", parts[places[-1] + 1 :]

@@ -15,11 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from data_io import storage
+from data_io.files import File
 from data_io.labels.folders import parse_name, role, subject
 from data_io.labels.source import LabelledImage, Objects, Source, folded
 from data_io.scenes import hdf5
 from data_io.scenes.opening import is_imagery, open_scene
-from data_io.storage import File
 from detectors.errors import InputError
 from detectors.structures import Window
 
@@ -37,7 +37,10 @@ def patch_stem(granule: str, left: int, top: int) -> str:
 
 
 class _Wanted(NamedTuple):
-    """An image as a label names it. `subjects` are what its folder may be about, the likeliest first."""
+    """An image as a label names it.
+
+    `subjects` are what its folder may be about, the likeliest first.
+    """
 
     label: str
     path: str
@@ -50,9 +53,11 @@ class _Wanted(NamedTuple):
 
 
 class ImageFinder:
-    """Matches labels to images of the same stem, in a folder about the same subject, such as a site or a split.
+    """Matches labels to images of the same stem, in a folder about the same subject,
+    such as a site or a split.
 
-    Only a label whose own folder leads to no image looks further. A PNG stands for the HDF5 file of its stem.
+    Only a label whose own folder leads to no image looks further. A PNG stands for the HDF5 file of
+    its stem.
     """
 
     def __init__(self, source: Source, files: Sequence[File]) -> None:
@@ -67,7 +72,8 @@ class ImageFinder:
         self._folders = {file: storage.parent(source.relative(file.uri)) for file in files if is_imagery(file.uri)}
         self._subjects = {file: subject(folder) for file, folder in self._folders.items()}
         self._with_imagery = {self._subjects[file] for file, folder in self._folders.items() if role(folder) >= 0}
-        # By stem, alone and with the whole subject or its end, so that one name in many folders takes no search.
+        # By stem, alone and with the whole subject or its end, so that one name in many folders
+        # takes no search.
         self._index = defaultdict[tuple[str, Subject | str | None], list[File]](list)
         for file, about in self._subjects.items():
             for key in (None, about, *about[-1:]):
@@ -79,13 +85,17 @@ class ImageFinder:
         return (folded(storage.stem(label)), None) in self._index or bool(patch and self._granule(patch["granule"]))
 
     def add(self, label: str, names: Sequence[str], objects: Objects) -> None:
-        """`objects` are for the image that the first fitting one of `names` means. `label` is their file."""
+        """Queues the objects of the file `label`,
+        for the first of the image `names` that can be found.
+        """
         wanted = [self._wanted(label, name.replace("\\", "/")) for name in names]
         self._with_labels.update(wanted[0].subjects)
         self._waiting.append((wanted, objects))
 
     def match(self) -> None:
-        """Adds the labelled images to the source, and counts the labels and images that are left over."""
+        """Adds the labelled images to the source,
+        and counts the labels and images that are left over.
+        """
         left, settled, claimed = [], set[Subject](), set[Subject]()
         for names, objects in self._waiting:
             if self._add_patch(names[0], objects):
@@ -119,7 +129,10 @@ class ImageFinder:
         return next(filter(None, (self._index.get((wanted.stem, about)) for about in wanted.subjects)), [])
 
     def _elsewhere(self, wanted: _Wanted, claimed: set[Subject]) -> list[File]:
-        """Images in folders that only say more, or less, than the label's. Or in any, if the label's can be foreign."""
+        """Images in folders that only say more, or less, than the label's.
+
+        Or in any, if the label's can be foreign.
+        """
         about = wanted.subjects[0]
         same_end = self._index.get((wanted.stem, about[-1])) if about else None
         files = same_end or self._index.get((wanted.stem, None), [])
@@ -154,7 +167,9 @@ class ImageFinder:
         return next(iter(files), None)
 
     def _is_mask(self, file: File) -> bool:
-        """Imagery among the labels is their mask or preview, if that subject's imagery has a folder of its own."""
+        """Imagery among the labels is their mask or preview,
+        if that subject's imagery has a folder of its own.
+        """
         return role(self._folders[file]) < 0 and self._subjects[file] in self._with_imagery
 
     def _label(self, wanted: _Wanted, file: File, objects: Objects, patch: tuple[int, int] | None = None) -> None:

@@ -1,4 +1,6 @@
-"""What a folder's name says: whether it holds images or labels, which split it is, and what else."""
+"""What a folder's name says: whether it holds images or labels,
+which split it is, and what else.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +13,7 @@ from data_io.labels.source import folded
 IMAGE_WORDS = r"(jpe?g|png|all)?images?|imgs?|imagery|pictures?|photos?"
 LABEL_WORDS = (
     r"labels?|labeltxt|labelxmls?|annotations?|anns?|annots?|masks?|segmentation(class|object)?(png|aug|visualization)?"
-    r"|gt|ground|truth|previews?|overlays?|xmls?|txts?|jsons?"
+    r"|gt|groundtruth|previews?|overlays?|xmls?|txts?|jsons?"
 )
 OTHER_WORDS = (
     r"data|dataset|set|split|default|instances|coco|voc|yolo|dota|png|jpe?g|tiff?|h5|hdf5?|nc|granules|patches"
@@ -20,7 +22,11 @@ _SPLIT = re.compile(r"(train|val|test)(?:ing|id|idation)?(?:set)?(?:(?:19|20)\d\
 
 
 class Name(NamedTuple):
-    """`rest` is the name without its split and without the words that only say what kind of file it holds."""
+    """The meaning of one folder's or file's name.
+
+    `rest` is the name without its split and without the words that only say what kind of file it
+    holds.
+    """
 
     split: str | None
     rest: str
@@ -30,7 +36,7 @@ class Name(NamedTuple):
 
 @lru_cache(maxsize=2**16)
 def parse_name(name: str) -> Name:
-    words = re.findall(r"[^\W_]+", folded(name))
+    words = re.findall(r"[^\W_]+", re.sub(r"ground.truth", "groundtruth", folded(name)))
     splits = {match[1] for word in words if (match := _SPLIT.fullmatch(word))}
     split = splits.pop() if len(splits) == 1 else None
     rest = [
@@ -44,13 +50,18 @@ def parse_name(name: str) -> Name:
 
 
 def subject(folder: str) -> tuple[str, ...]:
-    """What a path is about. `siteA/images/train` and `siteA/train_labels` are both ("sitea", "train")."""
+    """What a path is about.
+
+    `siteA/images/train` and `siteA/train_labels` are both ("sitea", "train").
+    """
     names = map(parse_name, folder.split("/"))
     return tuple(part for name in names for part in (name.rest, name.split) if part)
 
 
 def role(folder: str) -> int:
-    """1 for a folder of images, -1 for one of labels or masks, and 0 where no part of the path says."""
+    """1 for a folder of images, -1 for one of labels or masks,
+    and 0 where no part of the path says.
+    """
     for name in map(parse_name, reversed(folder.split("/"))):
         if name.holds_labels or name.holds_images:
             return -1 if name.holds_labels else 1

@@ -6,13 +6,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from data_io import storage
+from data_io.files import File
 from data_io.labels.folders import parse_name
 from data_io.labels.source import LabelledImage, Source, folded
-from data_io.storage import File
 
 
 def is_split_list(uri: str) -> bool:
-    """`train.txt` and the like, and all else under Pascal VOC's `ImageSets`."""
+    """Whether a file lists images,
+    as `train.txt` and the files under Pascal VOC's `ImageSets` do.
+    """
     name = parse_name(storage.stem(uri))
     return storage.suffix(uri) == ".txt" and (bool(name.split and not name.rest) or "/imagesets/" in folded(uri))
 
@@ -57,7 +59,7 @@ def _apply_lists(source: Source, files: Sequence[File]) -> None:
 
 
 def _nearest(images: Sequence[LabelledImage], folder: str) -> list[LabelledImage]:
-    """Of images with one name, those whose paths have the most in common with the listed one."""
+    """Picks, from images with one name, those whose paths have the most in common with `folder`."""
     shared = [len(set(folded(image.file.uri).split("/")) & set(folder.split("/"))) for image in images]
     most = max(shared, default=0)
     return [image for image, count in zip(images, shared, strict=True) if count == most]

@@ -1,4 +1,7 @@
-"""COCO JSON and xView GeoJSON. Both are streamed: memory follows the boxes, not the size of the file."""
+"""COCO JSON and xView GeoJSON.
+
+Both are streamed: memory follows the boxes, not the size of the file.
+"""
 
 from __future__ import annotations
 
@@ -93,7 +96,9 @@ def _image(item: dict[str, Any]) -> tuple[object, tuple[str, tuple[float, float]
 
 
 def _box(item: dict[str, Any]) -> Sequence[float]:
-    """From `bbox`, turned by CVAT's `rotation`, or else from the polygons or the mask."""
+    """An annotation's upright box: from `bbox` and CVAT's `rotation`,
+    or else from its polygons or mask.
+    """
     box, outline, turn = list(map(float, item.get("bbox") or ())), item.get("segmentation"), 0.0
     if any(box) or not outline:
         attributes = item["attributes"] if isinstance(item.get("attributes"), dict) else {}
@@ -112,7 +117,8 @@ def _box(item: dict[str, Any]) -> Sequence[float]:
 
 def _why_ignored(item: dict[str, Any]) -> str | None:
     attributes = item["attributes"] if isinstance(item.get("attributes"), dict) else {}
-    # CVAT sets `iscrowd` on every object that was painted with its brush, and gives each the attribute `occluded`.
+    # CVAT sets `iscrowd` on every object that was painted with its brush, and gives each the
+    # attribute `occluded`.
     painted = "occluded" in attributes and isinstance(item.get("segmentation"), dict)
     if is_set(item.get("iscrowd")) and not painted:
         return "crowd regions"

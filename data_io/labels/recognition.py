@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from data_io import storage
+from data_io.files import File
 from data_io.labels import rows, voc
 from data_io.labels.data_yaml import read_data_yaml
 from data_io.labels.finder import PATCH_LIST, ImageFinder
@@ -14,7 +15,6 @@ from data_io.labels.source import Source, folded, read_all
 from data_io.ownership import without_own_files
 from data_io.scenes.opening import is_imagery
 from data_io.settings import DataSettings, LabelFormat
-from data_io.storage import File
 from detectors.errors import InputError
 
 YAML, JSON = (".yaml", ".yml"), (".json", ".geojson")
@@ -24,7 +24,9 @@ MOST_LOST_IMAGES, MOST_LOST_SHARE = 3, 0.1
 
 
 def read_source(uri: str, settings: DataSettings) -> tuple[Source, LabelFormat]:
-    """Refuses a source where so many images have an unreadable label that too little background would be left."""
+    """Refuses a source where so many images have an unreadable label
+    that too little background would be left.
+    """
     source, kind = _read(uri, settings)
     lost = [image for image in source.images if len(image.objects.labelled()) < len(image.objects.boxes)]
     if len(lost) > max(MOST_LOST_IMAGES, MOST_LOST_SHARE * len(source.images)):
@@ -78,7 +80,10 @@ def _data_yaml_in(folder: str) -> str | None:
 
 
 def _label_files(files: Sequence[File], wanted: LabelFormat | None) -> dict[LabelFormat, list[str]]:
-    """Label files by format. A text or XML file that shares no stem with an image may be anything else."""
+    """Label files by format.
+
+    A text or XML file that shares no stem with an image may be anything else.
+    """
     stems = {folded(storage.stem(file.uri)) for file in files if is_imagery(file.uri)}
     by_suffix: defaultdict[str, list[str]] = defaultdict(list)
     for file in files:
@@ -119,7 +124,8 @@ def _text_format(uris: Sequence[str]) -> LabelFormat | None:
 def _read_voc(labels: Sequence[str], source: Source, finder: ImageFinder) -> None:
     for uri, annotation in zip(labels, read_all(voc.parse_xml, labels), strict=True):
         if annotation.tag == "annotation":
-            # People rename both files and leave <filename> as it was, so the label's own name comes first.
+            # People rename both files and leave <filename> as it was, so the label's own name comes
+            # first.
             named = storage.name(voc.image_name(annotation).replace("\\", "/"))
             names = [storage.stem(uri) + (storage.suffix(named) or ".xml"), named]
             finder.add(uri, names, voc.read_voc(uri, annotation, source.dropped))
@@ -128,7 +134,10 @@ def _read_voc(labels: Sequence[str], source: Source, finder: ImageFinder) -> Non
 def _read_yolo(
     labels: Sequence[str], files: Sequence[File], source: Source, finder: ImageFinder, columns: rows.Columns
 ) -> None:
-    """Each label file uses the nearest class list. Names with no box, such as LabelImg's stock ones, are left out."""
+    """Each label file uses the nearest class list.
+
+    Names with no box, such as LabelImg's stock ones, are left out.
+    """
     lists = {
         storage.parent(file.uri): _class_list(storage.read_text(file.uri))
         for file in files
@@ -148,7 +157,9 @@ def _read_yolo(
 
 
 def _class_list(text: str) -> list[str]:
-    """A blank line keeps its number, unless one follows every name, which is how some editors double line ends."""
+    """A blank line keeps its number, unless one follows every name,
+    which is how some editors double line ends.
+    """
     lines = [line.strip() for line in text.strip().splitlines()]
     if len(lines) > 3 and not any(lines[1::2]):
         return lines[::2]

@@ -11,7 +11,9 @@ from detectors.errors import InputError
 
 
 def regroup(source: Source, groups: Mapping[str, Sequence[str]] | None) -> None:
-    """Renames every object in place and settles `source.classes`. With `groups`, what none of them names is dropped.
+    """Renames every object in place and settles `source.classes`.
+
+    With `groups`, what none of them names is dropped.
 
     Where no class list is declared, names that differ only in letter case are one class.
     """

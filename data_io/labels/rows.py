@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal, NamedTuple
 
-from data_io.labels.source import FRACTIONS, Collected, Dropped, Objects, hull
+from data_io.labels.source import FRACTIONS, Collected, Objects, Tally, hull
 from detectors.errors import InputError
 
 MAX_FRACTION = 2.0
@@ -17,7 +17,7 @@ DIFFICULTIES = ("0", "1", "2")
 
 
 class Row(NamedTuple):
-    """`extra` is YOLO's sixth column, or DOTA's difficulty."""
+    """One line of a label file. `extra` is YOLO's sixth column, or DOTA's difficulty."""
 
     name: str
     box: list[float]
@@ -32,10 +32,13 @@ class Columns(NamedTuple):
 
 
 def yolo_row(fields: Sequence[str], keypoint_values: int = 0) -> Row:
-    """`class x y width height`, perhaps with keypoints or one more number, or `class` and a polygon, in fractions."""
+    """Parses `class x y width height`, with any keypoints or sixth column,
+    or `class` and a polygon.
+    """
     label, *values = map(float, fields)
     # Where nothing declares keypoints, the flag after each of them tells: it is 0, 1 or 2.
     flagged = len(values) >= 7 and len(values) % 3 == 1 and set(values[6::3]) <= {0, 1, 2}
+    flagged = flagged and (len(values) % 2 == 1 or 2 in values[6::3])  # a polygon's corner may be at 0 or 1
     if keypoint_values and len(values) not in (4, 4 + keypoint_values):
         raise ValueError
     is_box = bool(keypoint_values) or flagged or len(values) in (4, 5)
@@ -78,8 +81,11 @@ def _numbered_rows(text: str) -> list[tuple[int, list[str]]]:
     return [row for row in lines if row[1] and not row[1][0].lower().startswith(("#", "imagesource:", "gsd:"))]
 
 
-def read_yolo(uri: str, text: str, classes: Sequence[str] | None, dropped: Dropped, columns: Columns) -> Objects:
-    """Without `classes`, a class is named by its number."""
+def read_yolo(uri: str, text: str, classes: Sequence[str] | None, dropped: Tally, columns: Columns) -> Objects:
+    """Reads a YOLO label file.
+
+    Without `classes`, a class is named by its number.
+    """
     found, parse = Collected(dropped), partial(yolo_row, keypoint_values=columns.keypoint_values)
     keypoints = f" and {columns.keypoint_values} numbers of keypoints" if columns.keypoint_values else ""
     for where, row in _rows(uri, text, parse, f"`class x y width height`{keypoints}, in fractions of the image", found):
@@ -100,8 +106,11 @@ def read_yolo(uri: str, text: str, classes: Sequence[str] | None, dropped: Dropp
     return found.objects(FRACTIONS)
 
 
-def read_dota(uri: str, text: str, dropped: Dropped, classes: Sequence[str] | None = None) -> Objects:
-    """With `classes`, a name must be one of them. Roboflow writes their spaces as hyphens."""
+def read_dota(uri: str, text: str, dropped: Tally, classes: Sequence[str] | None = None) -> Objects:
+    """Reads a DOTA label file.
+
+    With `classes`, a name must be one of them. Roboflow writes their spaces as hyphens.
+    """
     found, known = Collected(dropped), {name.replace(" ", "-"): name for name in classes or ()}
     for where, row in _rows(uri, text, dota_row, "`x1 y1 x2 y2 x3 y3 x4 y4 class difficulty`", found):
         if name := known.get(row.name.replace(" ", "-"), "") if classes else row.name:

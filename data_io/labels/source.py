@@ -1,4 +1,6 @@
-"""What every label reader produces: imagery files with their boxes, and a count of what was left out."""
+"""What every label reader produces: imagery files with their boxes,
+and a count of what was left out.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +17,7 @@ from pydantic import BaseModel
 
 from data_io import storage
 from data_io.digests import array_digest, digest
-from data_io.storage import File
+from data_io.files import File
 from detectors.errors import InputError
 from detectors.structures import Array
 
@@ -24,7 +26,7 @@ FRACTIONS = (1.0, 1.0)
 EVERYWHERE = (-1e9, -1e9, 1e9, 1e9)
 
 
-class Dropped(BaseModel):
+class Tally(BaseModel):
     """How much was left out or changed, by reason, with the first place for each."""
 
     counts: dict[str, int] = {}
@@ -35,16 +37,19 @@ class Dropped(BaseModel):
             self.counts[reason] = self.counts.get(reason, 0) + int(count)
             self.examples.setdefault(reason, where)
 
-    def update(self, other: Dropped) -> None:
+    def update(self, other: Tally) -> None:
         for reason, count in other.counts.items():
             self.add(reason, other.examples[reason], count)
 
 
 @dataclass
 class Objects:
-    """Class names and float64 boxes. `frame` is the (width, height) that they were drawn at, if it is stated.
+    """Class names and float64 boxes.
 
-    Those that are `ignored` are neither objects nor background. One of no particular class has an empty name.
+    `frame` is the (width, height) that they were drawn at, if it is stated.
+
+    Those that are `ignored` are neither objects nor background. One of no particular class has an
+    empty name.
     """
 
     names: list[str]
@@ -58,9 +63,12 @@ class Objects:
 
 
 class Collected:
-    """Gathers one image's labels. Whatever cannot be used is counted in `dropped`, and never becomes background."""
+    """Gathers one image's labels.
 
-    def __init__(self, dropped: Dropped) -> None:
+    Whatever cannot be used is counted in `dropped`, and never becomes background.
+    """
+
+    def __init__(self, dropped: Tally) -> None:
         self._dropped, self._corners, self._ignored = dropped, array("d"), array("b")
         self._names: list[str] = []
 
@@ -73,7 +81,10 @@ class Collected:
         self._append(name, box, bool(ignored_as))
 
     def lose(self, reason: str, where: str) -> None:
-        """An object that could be anywhere. The image's other objects are learned, and none of it as background."""
+        """An object that could be anywhere.
+
+        The image's other objects are learned, and none of it as background.
+        """
         self._dropped.add(reason, where)
         self._append("", EVERYWHERE, True)
 
@@ -88,7 +99,9 @@ class Collected:
 
 @dataclass
 class LabelledImage:
-    """`patch` is the (left, top) of the 1000 px patch of a granule that the boxes belong to.
+    """An image file with its labels.
+
+    `patch` is the (left, top) of the 1000 px patch of a granule that the boxes belong to.
 
     `label` is the file that they came from, and `beside` are the image's side files.
     """
@@ -109,13 +122,17 @@ class LabelledImage:
 
 @dataclass
 class Source:
-    """`classes` is empty where the format declares none. `notes` counts what was kept but is worth knowing."""
+    """Everything that was read from the user's labels.
+
+    `classes` is empty where the format declares none. `notes` counts what was kept but is worth
+    knowing.
+    """
 
     root: str
     classes: list[str] = field(default_factory=list)
     images: list[LabelledImage] = field(default_factory=list)
-    dropped: Dropped = field(default_factory=Dropped)
-    notes: Dropped = field(default_factory=Dropped)
+    dropped: Tally = field(default_factory=Tally)
+    notes: Tally = field(default_factory=Tally)
 
     def relative(self, uri: str) -> str:
         return uri.removeprefix(self.root.rstrip("/") + "/")
@@ -147,7 +164,7 @@ def rotated_hull(box: Sequence[float], radians: float) -> list[float]:
 
 
 def is_set(flag: object) -> bool:
-    """For a flag that may be a number, a truth value or the text of either."""
+    """Whether a flag is true. It may be a number, a truth value or the text of either."""
     return str(flag).strip().lower() not in ("", "0", "0.0", "false", "no", "none", "unspecified")
 
 
@@ -168,7 +185,10 @@ def plain_id(identifier: object) -> str:
 
 
 def read_all[Content](read: Callable[[str], Content], uris: Sequence[str]) -> list[Content]:
-    """Reads many small files. From object storage that is all waiting, so it is done side by side."""
+    """Reads many small files.
+
+    From object storage that is all waiting, so it is done side by side.
+    """
     if all(map(storage.is_local, uris)):
         return list(map(read, uris))
     with ThreadPoolExecutor(32) as pool:

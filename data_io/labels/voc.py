@@ -8,7 +8,7 @@ from contextlib import suppress
 from xml.etree import ElementTree
 
 from data_io import storage
-from data_io.labels.source import Collected, Dropped, Objects, hull, is_set, rotated_hull
+from data_io.labels.source import Collected, Objects, Tally, hull, is_set, rotated_hull
 from detectors.errors import InputError
 
 
@@ -19,7 +19,7 @@ def parse_xml(uri: str) -> ElementTree.Element:
         raise InputError(f"{uri} is not valid XML: {error}. Save it again from the labelling tool.") from None
 
 
-def read_voc(uri: str, annotation: ElementTree.Element, dropped: Dropped) -> Objects:
+def read_voc(uri: str, annotation: ElementTree.Element, dropped: Tally) -> Objects:
     found, items = Collected(dropped), [*annotation.findall("object"), *annotation.findall("objects/object")]
     boxes = list(map(_box, items))
     if items and not any(boxes):
@@ -41,7 +41,9 @@ def image_name(annotation: ElementTree.Element) -> str:
 
 
 def _box(item: ElementTree.Element) -> list[float] | None:
-    """From an upright box with CVAT's rotation, roLabelImg's turned box, FAIR1M's points, or a polygon."""
+    """An object's upright box: from a bndbox and CVAT's rotation,
+    roLabelImg's robndbox, or a polygon.
+    """
     with suppress(ValueError):
         if box := _numbers(item, "bndbox", "xmin ymin xmax ymax"):
             return rotated_hull(

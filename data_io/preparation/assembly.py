@@ -35,7 +35,10 @@ class Piece(NamedTuple):
 
 
 def pieces_of(source: Source, cuts: Mapping[int, CutScene], drawn: bool, old: Container[bytes]) -> list[Piece]:
-    """Split by split. Given splits are kept whole, and their copies reported. Of two drawn copies, one is dropped."""
+    """Split by split.
+
+    Given splits are kept whole, and their copies reported. Of two drawn copies, one is dropped.
+    """
     pieces = []
     for number, cut in cuts.items():
         source.dropped.update(cut.dropped)
@@ -62,7 +65,10 @@ def _thumbnails(pieces: Sequence[Piece]) -> Array:
 def assemble(
     source: Source, pieces: Sequence[Piece], kind: Facts, agreement: Agreement, settings: DataSettings, out: str
 ) -> Manifest:
-    """Writes the indexes. `kind` is any of the scenes. The caller fills in the manifest's source."""
+    """Writes the indexes.
+
+    `kind` is any of the scenes. The caller fills in the manifest's source.
+    """
     objects, side_sums = dict.fromkeys(source.classes, 0), dict.fromkeys(source.classes, 0.0)
     for cut in (piece.cut for piece in pieces):
         for name, count, total in zip(cut.classes, cut.objects, cut.side_sums, strict=True):

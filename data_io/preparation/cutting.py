@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import BaseModel
 
-from data_io.digests import code_digest, digest
+from data_io.digests import DATA_CODE, code_digest, digest
 from data_io.imagery import Adjustment
-from data_io.labels.source import Dropped, LabelledImage, Source
+from data_io.labels.source import LabelledImage, Source, Tally
 from data_io.preparation.inspection import Agreement
 from data_io.preparation.records import JobRunner, Numbers, Records, Stock, in_jobs
 from data_io.preparation.truth import clean_boxes, labelled_area
@@ -30,7 +30,11 @@ DEFAULT_TILE = 800
 
 
 class CutChip(BaseModel):
-    """`content` is a hash of the pixels. `statistics` are the bands', and empty if the stretch needs none."""
+    """A chip's place in the shards, with its labels.
+
+    `content` is a hash of the pixels. `statistics` are the bands', and empty if the stretch needs
+    none.
+    """
 
     window: Window
     shard: int
@@ -43,7 +47,8 @@ class CutChip(BaseModel):
 
 
 class CutScene(BaseModel):
-    """Labels count within `classes`, the scene's own, so a class that is new elsewhere changes nothing here.
+    """Labels count within `classes`, the scene's own,
+    so a class that is new elsewhere changes nothing here.
 
     `objects` and `side_sums` are by class too. `shards` are by the numbers that the chips use.
     """
@@ -53,8 +58,8 @@ class CutScene(BaseModel):
     objects: list[int]
     side_sums: list[float]
     thumbnail: Numbers
-    dropped: Dropped
-    notes: Dropped
+    dropped: Tally
+    notes: Tally
     shards: dict[int, StoredFile] = {}
 
 
@@ -84,9 +89,12 @@ class Cutting:
 def cut_scenes(
     source: Source, agreement: Agreement, settings: DataSettings, out: str, stock: Stock, runner: JobRunner
 ) -> dict[int, CutScene]:
-    """By the number of each image that has a split. Only those that no earlier job has cut as they are now get read."""
+    """Cuts the scenes that no earlier job has cut as they are now.
+
+    Returns every scene's chips, by image number.
+    """
     images, records, (imagery, adjustments) = source.images, Records(out, CutScene), agreement
-    shared = code_digest(__name__), settings.given(), imagery.alpha, max(len(each.order) for each in adjustments)
+    shared = code_digest(*DATA_CODE), settings.given(), imagery.alpha, max(len(each.order) for each in adjustments)
     keys = {
         number: digest(shared, image.key(), adjustments[number]) for number, image in enumerate(images) if image.split
     }
@@ -118,7 +126,7 @@ def cut_scenes(
 def _cut_scene(
     original: Scene, image: LabelledImage, adjustment: Adjustment, settings: DataSettings, writer: ShardWriter
 ) -> CutScene:
-    dropped, notes, classes = Dropped(), Dropped(), sorted(set(image.objects.names) - {""})
+    dropped, notes, classes = Tally(), Tally(), sorted(set(image.objects.names) - {""})
     area = labelled_area(original.extent, image)
     truth = clean_boxes(image, area, classes, settings, dropped, notes)
     scene = adjusted(original, *adjustment)
@@ -169,7 +177,9 @@ def _cut_scene(
 
 
 def _with_nearby_boxes(windows: Sequence[Window], truth: Truth) -> Iterator[tuple[Window, Array]]:
-    """Each window with the boxes that reach its row of tiles, which keeps a large dense scene near linear."""
+    """Each window with the boxes that reach its row of tiles,
+    which keeps a large dense scene near linear.
+    """
     top, nearby = None, np.arange(0)
     for window in windows:
         if window.top != top:

@@ -1,4 +1,6 @@
-"""A first look at each scene, for what must be decided about the whole data set before any of it is cut."""
+"""A first look at each scene,
+for what must be decided about the whole data set before any of it is cut.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from data_io.digests import code_digest, digest
+from data_io.digests import DATA_CODE, code_digest, digest
 from data_io.footprints import footprint
 from data_io.geo import Ring
 from data_io.imagery import Adjustment, Imagery, Layout, band_keys
@@ -28,7 +30,10 @@ SAMPLE_SIDE = 256
 
 
 class Facts(BaseModel):
-    """`layouts` are with an alpha band as a mask and as a band. `alpha` is how the scene by itself suggests.
+    """What inspection finds out about one scene.
+
+    `layouts` are with an alpha band as a mask and as a band. `alpha` is how the scene by itself
+    suggests.
 
     `content` is a hash of some of its pixels. It is empty if they are blank or were not asked for.
     """
@@ -71,7 +76,7 @@ class Inspection:
 
 
 def _content(scene: Scene) -> str:
-    """From the middle. Where that is blank, the scene's name has to serve."""
+    """A hash of the pixels in the middle of a scene, or empty text if they are blank."""
     left, top = (max(length - SAMPLE_SIDE, 0) // 2 for length in scene.extent[2:])
     right, bottom = np.minimum((left + SAMPLE_SIDE, top + SAMPLE_SIDE), scene.extent[2:]).tolist()
     values = scene.read(Window(left, top, right, bottom)).filled(0)
@@ -79,9 +84,9 @@ def _content(scene: Scene) -> str:
 
 
 def inspect(source: Source, variable: str | None, with_content: bool, out: str, runner: JobRunner) -> list[Facts]:
-    """For each image of the source."""
+    """Returns the facts of each image, reading only those that have no record yet."""
     images, records = source.images, Records(out, Facts)
-    keys = [digest(code_digest(__name__), image.file, image.beside, variable, with_content) for image in images]
+    keys = [digest(code_digest(*DATA_CODE), image.file, image.beside, variable, with_content) for image in images]
     found = records.read(set(keys))
     if missing := {key: number for number, key in enumerate(keys) if key not in found}:
         jobs = [
@@ -144,7 +149,10 @@ def agree_on_imagery(source: Source, facts: Sequence[Facts], settings: DataSetti
 
 
 def _alpha(facts: Sequence[Facts], settings: DataSettings) -> Alpha | None:
-    """It is a band if any scene shows imagery in it, or has as many bands with no such tag."""
+    """Decides how to read a band that is tagged as alpha.
+
+    It is imagery if any scene shows imagery in it, or has as many bands with no such tag.
+    """
     tagged = {len(each.layout("band").names) for each in facts if each.alpha}
     if not tagged:
         return None

@@ -22,11 +22,13 @@ _TILES = (
     re.compile(r"(.+)__[\d.]+__\d+___\d+"),  # DOTA's devkit and MMRotate
     re.compile(r"(.+?)[_-](?:x\d+[_-]?y|y\d+[_-]?x|row_?\d+[_-]?col_?|col_?\d+[_-]?row_?)\d+", re.I),
 )
-_OFFSETS = re.compile(r"(.+?)((?:_\d{1,5}){4}|(?:_\d{1,5}){2})")  # SAHI's four corners, or a left and a top
+_OFFSETS = re.compile(r"(.+?)((?:[_-]\d{1,5}){4}|(?:[_-]\d{1,5}){2})")  # SAHI's four corners, or a left and a top
 
 
 def origins(uris: Sequence[str]) -> list[str | None]:
-    """For each scene, what its name says that it was made from: an orbit, a larger scene or Roboflow's original."""
+    """What each scene was made from, by its name:
+    an orbit, a larger scene or Roboflow's original.
+    """
     copied = [_ROBOFLOW_COPY.fullmatch(storage.name(uri)) for uri in uris]
     stems = [match[1] if match else storage.stem(uri) for match, uri in zip(copied, uris, strict=True)]
     sliced = _sliced_scenes(stems)
@@ -41,11 +43,13 @@ def origins(uris: Sequence[str]) -> list[str | None]:
 
 
 def _sliced_scenes(stems: Sequence[str]) -> dict[str, str]:
-    """Numbers at the end of names are offsets in pixels, and not dates or counts, if they start at 0 and then leap."""
+    """Numbers at the end of names are offsets in pixels, and not dates or counts,
+    if they start at 0 and then leap.
+    """
     families = defaultdict[str, dict[str, list[int]]](dict)
     for stem in stems:
         if match := _OFFSETS.fullmatch(stem):
-            families[match[1]][stem] = list(map(int, match[2].split("_")[1:]))
+            families[match[1]][stem] = list(map(int, re.findall(r"\d+", match[2])))
     sliced: dict[str, str] = {}
     for scene, offsets in families.items():
         values = {value for own in offsets.values() for value in own}
@@ -55,7 +59,10 @@ def _sliced_scenes(stems: Sequence[str]) -> dict[str, str]:
 
 
 def links(uris: Sequence[str], footprints: Sequence[Ring | None]) -> Iterator[tuple[int, int]]:
-    """Pairs of scenes of one origin, one pass or overlapping ground. There are enough to connect each group."""
+    """Pairs of scenes of one origin, one pass or overlapping ground.
+
+    There are enough to connect each group.
+    """
     named = defaultdict(list)
     for number, origin in enumerate(origins(uris)):
         named[origin or uris[number]].append(number)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from data_io import storage
 from data_io.dataset import FIRST_MANIFEST, MANIFEST, Dataset
-from data_io.digests import code_digest, digest
+from data_io.digests import DATA_CODE, code_digest, digest
 from data_io.labels.recognition import read_source
 from data_io.labels.regrouping import regroup
 from data_io.labels.source import Source
@@ -43,7 +43,9 @@ def prepare(
     settings: DataSettings | None = None,
     runner: JobRunner = run_in_threads,
 ) -> Dataset:
-    """Returns at once if `out` already holds this source as it is now, and otherwise does only what is missing."""
+    """Returns at once if `out` already holds this source as it is now,
+    and otherwise does only what is missing.
+    """
     uri, out, settings = storage.locate(source), storage.locate(out), settings or DataSettings()
     if Dataset.find(uri):
         raise InputError(f"{uri} is already a prepared data set. Pass it to `satdet train` as it is.")
@@ -55,7 +57,7 @@ def prepare(
     for image, beside in zip(images, side_files([image.file.uri for image in images]), strict=True):
         image.beside = beside
     tallies = labelled.dropped.counts, labelled.notes.counts
-    key = digest([image.key() for image in images], labelled.classes, tallies, code_digest(__name__), settings.resize)
+    key = digest([image.key() for image in images], labelled.classes, tallies, code_digest(*DATA_CODE), settings.resize)
     storage.clear_leftovers(out)
     stock = Stock(out)
     if existing and existing.manifest.source_key == key and all(map(stock.holds, existing.files())):
@@ -80,7 +82,10 @@ def prepare(
 
 
 def _existing(uri: str, out: str, settings: DataSettings) -> Dataset | None:
-    """What was prepared into `out` before. Refuses an `out` where something else would be replaced."""
+    """What was prepared into `out` before.
+
+    Refuses an `out` where something else would be replaced.
+    """
     if out == uri:
         raise InputError(f"--out must not be the source itself ({uri}).")
     try:
@@ -107,7 +112,9 @@ def _require_own_folder(out: str) -> None:
 
 
 def read_labelled(uri: str, settings: DataSettings) -> tuple[Source, DataSettings]:
-    """The source with its classes regrouped and its images in order, and the settings with its format's defaults."""
+    """The source with its classes regrouped and its images in order,
+    and the settings with its format's defaults.
+    """
     labelled, kind = read_source(uri, settings)
     if settings.variable and not any(storage.suffix(image.file.uri) in hdf5.SUFFIXES for image in labelled.images):
         raise InputError(f"data.variable has no effect: {uri} has no labelled HDF5 or netCDF file.")
@@ -118,7 +125,9 @@ def read_labelled(uri: str, settings: DataSettings) -> tuple[Source, DataSetting
 
 
 def _with_xview_defaults(settings: DataSettings) -> DataSettings:
-    """The DCFF paper's classes, size limit and unchanged pixels, unless the user has classes of their own."""
+    """The DCFF paper's classes, size limit and unchanged pixels,
+    unless the user has classes of their own.
+    """
     bundled = read_mapping(str(CONFIGS / "datasets" / "xview.yaml"))
     if settings.classes is not None:
         bundled = {"pixel_size": bundled["pixel_size"]}

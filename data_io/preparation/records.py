@@ -1,4 +1,6 @@
-"""The results of finished jobs, scene by scene, which let preparation resume and read only new scenes."""
+"""The results of finished jobs, scene by scene,
+which let preparation resume and read only new scenes.
+"""
 
 from __future__ import annotations
 
@@ -56,7 +58,10 @@ def in_jobs(numbers: Iterable[int], images: Sequence[LabelledImage]) -> Iterator
 
 @dataclass(frozen=True)
 class Records[Record: BaseModel]:
-    """A job writes one file of records by key. It is named by its checksum, and a damaged one counts as missing."""
+    """A job writes one file of records by key.
+
+    It is named by its checksum, and a damaged one counts as missing.
+    """
 
     out: str
     kind: type[Record]
@@ -81,7 +86,10 @@ class Records[Record: BaseModel]:
 
 
 class Stock:
-    """Which shards and indexes are whole. One is read again only if its stamp has changed since it was last checked."""
+    """Which shards and indexes are whole.
+
+    One is read again only if its stamp has changed since it was last checked.
+    """
 
     def __init__(self, out: str) -> None:
         self._out, self._location, self._checked = out, storage.join(out, FOLDER, CHECKED), {}

@@ -18,7 +18,10 @@ SHARES = {"train": 7, "val": 2, "test": 1}
 
 @dataclass(eq=False)
 class _Group:
-    """Scenes that stay together. `draw` is from 0 to 1, and `settled` says that the split is not ours to choose."""
+    """Scenes that stay together.
+
+    `draw` is from 0 to 1, and `settled` says that the split is not ours to choose.
+    """
 
     images: list[LabelledImage]
     draw: float
@@ -36,7 +39,7 @@ def are_given(source: Source) -> bool:
 
 
 def earlier_splits(dataset: Dataset | None) -> dict[bytes, str]:
-    """By the scenes' names in the indexes."""
+    """The split of each scene of an earlier data set, by its name in the index."""
     found: dict[bytes, str] = {}
     for split in dataset.manifest.splits if dataset else ():
         with suppress(InputError):  # a damaged index is about to be made again
@@ -45,7 +48,9 @@ def earlier_splits(dataset: Dataset | None) -> dict[bytes, str]:
 
 
 def assign_splits(source: Source, facts: Sequence[Facts], seed: int, earlier: Mapping[bytes, str]) -> None:
-    """Keeps the given splits, then the `earlier` ones, and draws the rest. A scene that fits none gets None.
+    """Keeps the given splits, then the `earlier` ones, and draws the rest.
+
+    A scene that fits none gets None.
 
     Where only a test split is given, validation scenes are drawn from the rest.
     """
@@ -97,7 +102,7 @@ def _group(
 
 
 def _provide_for_small_sets(drawn: Sequence[_Group]) -> None:
-    """If chance left training or validation with no object, it gets the group that came nearest to drawing it."""
+    """Moves one group into training or validation, if chance left that split with no object."""
     labelled = sorted((group for group in drawn if group.has_objects), key=lambda group: group.draw)
     for split, candidates in (("train", labelled), ("val", labelled[::-1])):
         taken = [image.split or group.split for group in labelled for image in group.images]

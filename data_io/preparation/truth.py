@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from data_io.labels.source import FRACTIONS, Dropped, LabelledImage
+from data_io.labels.source import FRACTIONS, LabelledImage, Tally
 from data_io.settings import DataSettings
 from data_io.tiling import PATCH_SIDE
 from detectors import boxes as box_ops
@@ -29,9 +29,11 @@ def labelled_area(extent: Window, image: LabelledImage) -> Window:
 
 
 def settle_frames(images: Sequence[LabelledImage], extents: Sequence[Window], settings: DataSettings) -> None:
-    """Where labels state another size than their image has, decides which of the two their boxes are in.
+    """Where labels state another size than their image has,
+    decides which of the two their boxes are in.
 
-    Either the image was resized or the size is stale. Boxes that fit only one of them tell, for all such images.
+    Either the image was resized or the size is stale. Boxes that fit only one of them tell, for all
+    such images.
     """
     differing = defaultdict(list)
     for image, extent in zip(images, extents, strict=True):
@@ -56,9 +58,12 @@ def settle_frames(images: Sequence[LabelledImage], extents: Sequence[Window], se
 
 
 def clean_boxes(
-    image: LabelledImage, area: Window, classes: Sequence[str], settings: DataSettings, dropped: Dropped, notes: Dropped
+    image: LabelledImage, area: Window, classes: Sequence[str], settings: DataSettings, dropped: Tally, notes: Tally
 ) -> Truth:
-    """The image's labels in the scene's pixels. Those that cannot be learned become ignored regions."""
+    """The image's labels in the scene's pixels.
+
+    Those that cannot be learned become ignored regions.
+    """
     uri, objects = image.file.uri, image.objects
     width, height = objects.frame or (area.width, area.height)
     numbers = {name: number for number, name in enumerate(classes)}

@@ -33,7 +33,10 @@ class AdjustedScene(DerivedScene):
         return np.ma.concatenate(pieces, axis=2)
 
     def _resampled(self, window: Window) -> RawPixels:
-        """By Lanczos' filter, which blurs least. The margin makes a pixel the same in every window that holds it."""
+        """Resamples with Lanczos' filter, which blurs least.
+
+        A margin makes a pixel the same in every window.
+        """
         corners, margin = self.to_source(np.reshape(window, (2, 2))), LANCZOS_REACH * np.maximum(self._pitch, 1) + 1
         corners = np.minimum(corners, self.source.extent[2:])
         around = np.clip([corners[0] - margin, corners[1] + margin], 0, self.source.extent[2:]).round().astype(int)

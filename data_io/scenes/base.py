@@ -55,7 +55,10 @@ class Scene(ABC):
     def read(self, window: Window) -> RawPixels: ...
 
     def reinterpreted(self, alpha: Alpha | None, stored: bool = False) -> Scene:
-        """With its alpha band read this way. With `stored`, a TIFF gives the unscaled numbers of its first page."""
+        """The scene with its alpha band read this way.
+
+        With `stored`, a TIFF gives the unscaled numbers of its first page.
+        """
         return self
 
     @property
@@ -71,7 +74,8 @@ class Scene(ABC):
         return False
 
     def lon_lat(self, points: Array, height_km: float = 0) -> Array | None:
-        """(n, 2) degrees for (n, 2) pixel positions, NaN where one has no place, or None if the file gives none.
+        """(n, 2) degrees for (n, 2) pixel positions, NaN where one has no place,
+        or None if the file gives none.
 
         With view angles, they are the places under what shines from `height_km`.
         """
@@ -79,7 +83,10 @@ class Scene(ABC):
 
     @cached_property
     def pixel_size(self) -> tuple[float, float] | None:
-        """A pixel's width and height on the ground, in metres. None if that is unknown, or varies much in the scene."""
+        """A pixel's width and height on the ground, in metres.
+
+        None if that is unknown, or varies much in the scene.
+        """
         sizes = self._sampled_sizes
         if not np.isfinite(sizes).all() or (sizes.max(axis=0) > EVEN_PIXELS * sizes.min(axis=0)).any():
             return None
@@ -117,7 +124,9 @@ class DerivedScene(Scene):
 
 
 def with_untagged_fill(values: Array, invalid: Array) -> Array:
-    """Adds to `invalid` what cannot be a measurement: NaN, huge numbers, and a usual fill far below all else."""
+    """Adds to `invalid` what cannot be a measurement:
+    NaN, huge numbers, and a usual fill far below all else.
+    """
     if values.dtype.kind == "f":
         invalid = invalid | ~(np.abs(values) < min(LARGEST_VALUE, float(np.finfo(values.dtype).max)))
     if values.dtype.kind == "u" or invalid.all():

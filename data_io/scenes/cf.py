@@ -1,4 +1,6 @@
-"""The values of an HDF5 or netCDF variable under the CF conventions. h5py fetches them and xarray decodes them."""
+"""The values of an HDF5 or netCDF variable under the CF conventions.
+h5py fetches them and xarray decodes them.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +29,8 @@ def text(item: h5py.HLObject, attribute: str) -> str:
 def read_values(dataset: h5py.Dataset, where: Any) -> RawPixels:
     """Part of a variable, in physical units.
 
-    xarray leaves two kinds of invalid value alone: those outside the valid range, and those that were never written.
+    xarray leaves two kinds of invalid value alone: those outside the valid range, and those that
+    were never written.
     """
     try:
         stored = dataset[where]
@@ -38,24 +41,38 @@ def read_values(dataset: h5py.Dataset, where: Any) -> RawPixels:
     packing = {name: numbers.squeeze()[()] for name in PACKING if (numbers := _numbers(dataset, name, sign)).size}
     counts = _decoded(stored, sign)
 
-    invalid = np.zeros(stored.shape, bool)
+    values, invalid = _decoded(stored, packing | sign), np.zeros(stored.shape, bool)
     ends = _decoded(_numbers(dataset, "valid_range", sign), sign)
     for name, end, beyond in (("valid_min", ends[:1], np.less), ("valid_max", ends[1:2], np.greater)):
         for limit in end if end.size else _decoded(_numbers(dataset, name, sign), sign)[:1]:
-            invalid |= beyond(counts, limit)
+            invalid |= beyond(values if _is_physical(ends if ends.size else limit, counts, packing) else counts, limit)
     if "_FillValue" not in packing and dataset.fillvalue and stored.itemsize > 1:  # every byte is a likely value
         invalid |= stored == dataset.fillvalue
     invalid = with_untagged_fill(counts, invalid)
 
-    values = _decoded(stored, packing | sign)
     invalid |= np.isnan(values)
     if (packing.get("scale_factor", 1) == 1) and (packing.get("add_offset", 0) == 0):
         return np.ma.array(counts, mask=invalid)  # xarray has made floats of them, to hold NaN
     return np.ma.array(np.where(invalid, 0, values).astype(np.float32), mask=invalid)
 
 
+def _is_physical(limits: Array, counts: Array, packing: dict[str, Any]) -> bool:
+    """Whether a valid range is in physical units, as in NOAA's reanalyses,
+    and not in the stored ones as CF asks.
+
+    It then is in floats that packed integers with an offset could stand for.
+    """
+    if limits.dtype.kind != "f" or counts.dtype.kind == "f" or not packing.get("add_offset"):
+        return False
+    packed, span = (limits - packing["add_offset"]) / packing.get("scale_factor", 1), np.iinfo(counts.dtype)
+    return bool(np.all((packed >= span.min - 1) & (packed <= span.max + 1)))
+
+
 def _numbers(dataset: h5py.Dataset, name: str, sign: dict[str, str]) -> Array:
-    """A numeric attribute. One that refers to stored values gets their type, where that changes its meaning."""
+    """A numeric attribute.
+
+    One that refers to stored values gets their type, where that changes its meaning.
+    """
     found = np.ravel(dataset.attrs.get(name, ()))
     if found.dtype.kind not in "fiu":
         return np.zeros(0, dataset.dtype)

@@ -26,7 +26,10 @@ def date_of(scene: Scene) -> tuple[str, ...] | None:
 
 
 def pixels_at(scene: Scene, places: Array) -> Array:
-    """The inverse of `lon_lat`, by Newton's method with the slope at the scene's centre. The scene has a footprint."""
+    """The inverse of `lon_lat`, by Newton's method with the slope at the scene's centre.
+
+    The scene has a footprint.
+    """
 
     def located(points: Array) -> Array:
         found = scene.lon_lat(points)
@@ -43,7 +46,9 @@ def pixels_at(scene: Scene, places: Array) -> Array:
 
 
 def sample_places(outline: Array, metres: float) -> Array:
-    """(patches, n, 2): square patches of places, at a convex outline's centre and part of the way to each corner."""
+    """(patches, n, 2): square patches of places,
+    at a convex outline's centre and part of the way to each corner.
+    """
     middle = outline.mean(axis=0)
     centres = np.vstack([middle, *(middle + share * (outline - middle) for share in (0.35, 0.7))])
     steps = np.mgrid[:PATCH_SIDE, :PATCH_SIDE].reshape(2, -1).T - (PATCH_SIDE - 1) / 2
@@ -52,7 +57,9 @@ def sample_places(outline: Array, metres: float) -> Array:
 
 
 def texture(scene: Scene, places: Array, metres: float) -> Array:
-    """(patches, n): the bands' mean around each of the places, smoothed over `metres`, and NaN where there is none."""
+    """(patches, n): the bands' mean around each of the places,
+    smoothed over `metres`, and NaN where there is none.
+    """
     from scipy import ndimage  # slow to import
 
     assert scene.pixel_size is not None

@@ -38,11 +38,17 @@ def _kind_named(sign: str) -> str | None:
 
 
 def axis_kinds(dataset: h5py.Dataset) -> list[str | None]:
-    return [kind_of(axis[0]) if len(axis) else _kind_named(axis.label) for axis in dataset.dims]
+    """netCDF's unlimited dimension counts as time, whatever its name."""
+    return [
+        kind_of(axis[0]) or ("time" if limit is None else None) if len(axis) else _kind_named(axis.label)
+        for axis, limit in zip(dataset.dims, dataset.maxshape, strict=True)
+    ]
 
 
 def placing(dataset: h5py.Dataset, rows: int, columns: int) -> Placing | None:
-    """From coordinates along the axes `rows` and `columns`, or else from a longitude and latitude for each pixel."""
+    """Finds a variable's georeferencing: coordinates along its axes,
+    or a longitude and latitude for each pixel.
+    """
     shape = dataset.shape[rows], dataset.shape[columns]
     named = [dataset.parent.get(name) for name in text(dataset, "coordinates").split()]
     nearby = [each for each in (*named, *dataset.parent.values()) if isinstance(each, h5py.Dataset)]

@@ -15,7 +15,7 @@ import rasterio.abc
 from PIL import Image
 
 from data_io import storage
-from data_io.storage import File
+from data_io.files import File
 from detectors.errors import InputError
 
 BLOCK_CACHE_BYTES = 256 * 2**20
@@ -27,7 +27,9 @@ warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarni
 
 
 class _RemoteFolder(rasterio.abc.FileContainer):  # type: ignore[misc]
-    """Holds one image and its side files, so GDAL's search for dozens of others makes no request."""
+    """Holds one image and its side files,
+    so GDAL's search for dozens of others makes no request.
+    """
 
     def __init__(self, files: Sequence[File]) -> None:
         self._files = {f"{FOLDER}/{storage.name(file.uri)}": file for file in files}
@@ -78,9 +80,11 @@ def open_dataset(uri: str, beside: Sequence[File]) -> Iterator[Any]:
 
 @contextmanager
 def open_stand_in(uri: str, beside: Sequence[File]) -> Iterator[Any]:
-    """A local image of one pixel with this image's name and side files, for the georeferencing that they give.
+    """A local image of one pixel with this image's name and side files,
+    for the georeferencing that they give.
 
-    Through rasterio's opener GDAL cannot read a text file line by line, as that opener reports its end wrongly.
+    Through rasterio's opener GDAL cannot read a text file line by line, as that opener reports its
+    end wrongly.
     """
     with tempfile.TemporaryDirectory() as folder:
         path = storage.join(folder, storage.name(uri))

@@ -1,4 +1,6 @@
-"""A VIIRS granule's geolocation: where each pixel is, and where the satellite, the Sun and the Moon stood."""
+"""A VIIRS granule's geolocation: where each pixel is,
+and where the satellite, the Sun and the Moon stood.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +60,11 @@ def dark_share(uri: str, file: h5py.File, names: Names) -> float:
 
 @dataclass(frozen=True)
 class Geolocation:
-    """`grids` are longitude and latitude, and then the satellite's zenith and azimuth if the file has them."""
+    """A granule's geolocation arrays.
+
+    `grids` are longitude and latitude, and then the satellite's zenith and azimuth if the file has
+    them.
+    """
 
     grids: list[Array]
 
@@ -75,7 +81,10 @@ class Geolocation:
         return len(self.grids) == 4
 
     def lon_lat(self, points: Array, height_km: float) -> Array:
-        """Interpolated between pixel centres, and across lost scans. NaN where there is other fill."""
+        """Interpolated between pixel centres, and across lost scans.
+
+        NaN where there is other fill.
+        """
         known = np.isfinite(self.grids[0])
         lines = [np.flatnonzero(known.any(axis=axis)) for axis in (0, 1)]
         if min(map(len, lines)) < 2:

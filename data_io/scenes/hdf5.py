@@ -23,7 +23,10 @@ MIN_SIDE = 16
 
 
 class Hdf5Scene(Scene):
-    """Of the axes that are longer than 1, two are the rows and columns, as stored. A third is the bands."""
+    """A variable as a scene.
+
+    Two of its axes are the rows and columns, as stored, and a third is the bands.
+    """
 
     shows_ground = False
 
@@ -62,7 +65,10 @@ class Hdf5Scene(Scene):
 
 
 def _image_axes(dataset: h5py.Dataset) -> list[int]:
-    """The axes of the bands, if any, the rows and the columns. Unnamed bands are on the shorter outer axis."""
+    """The axes of the bands, if any, the rows and the columns.
+
+    Unnamed bands are on the shorter outer axis.
+    """
     axes = [axis for axis, length in enumerate(dataset.shape) if length != 1]
     if len(axes) != 3:
         return axes

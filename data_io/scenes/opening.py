@@ -23,7 +23,9 @@ def is_imagery(uri: str) -> bool:
 
 
 def find_imagery(locations: Iterable[str | os.PathLike[str]]) -> list[str]:
-    """The files themselves, and the imagery under the folders or among what the patterns match, each once."""
+    """The files themselves, and the imagery under the folders
+    or among what the patterns match, each once.
+    """
     found = []
     for uri in map(storage.locate, locations):
         if re.search(r"[*?\[]", uri) and not storage.exists(uri):
@@ -41,7 +43,10 @@ def find_imagery(locations: Iterable[str | os.PathLike[str]]) -> list[str]:
 
 @contextmanager
 def open_scene(location: str | os.PathLike[str], variable: str | None = None) -> Iterator[Scene]:
-    """`variable` names the dataset in an HDF5 file that holds several images."""
+    """Opens an imagery file, on disk or in object storage.
+
+    `variable` names the dataset in an HDF5 file that holds several images.
+    """
     uri = storage.locate(location)
     suffix = storage.suffix(uri)
     if suffix in hdf5.SUFFIXES:

@@ -1,4 +1,7 @@
-"""The Orientation tag of TIFF and EXIF. Labelling tools show an image turned as it says, so satdet reads it so."""
+"""The Orientation tag of TIFF and EXIF.
+
+Labelling tools show an image turned as it says, so satdet reads it so.
+"""
 
 from __future__ import annotations
 

@@ -48,7 +48,10 @@ class PictureScene(Scene):
 
 
 def is_deep_colour_png(uri: str) -> bool:
-    """Pillow would cut these to 8 bits. Bytes 24 and 25 of a PNG are its bit depth and colour type."""
+    """Pillow would cut these to 8 bits.
+
+    Bytes 24 and 25 of a PNG are its bit depth and colour type.
+    """
     header = storage.read_bytes(uri, first=26) if storage.suffix(uri) == ".png" else b""
     return header.startswith(b"\x89PNG") and header[24:26] in (b"\x10\x02", b"\x10\x04", b"\x10\x06")
 

@@ -13,7 +13,9 @@ WGS_84 = "EPSG:4326"
 
 
 def to_lon_lat(crs: str, x: Array, y: Array) -> Array:
-    """(n, 2) degrees, with NaN for what is not on the Earth: space, another planet, metres that are called degrees."""
+    """(n, 2) degrees, with NaN for what is not on the Earth:
+    space, another planet, metres that are called degrees.
+    """
     transformer = _transformer(crs)
     lon, lat = transformer.transform(x, y) if transformer else np.full((2, len(x)), np.nan)
     places = np.column_stack([lon, lat])
@@ -23,7 +25,7 @@ def to_lon_lat(crs: str, x: Array, y: Array) -> Array:
 
 
 def crs_of_grid_mapping(attributes: dict[str, object]) -> str | None:
-    """From the attributes of a CF grid mapping."""
+    """The WKT of the CRS that a CF grid mapping describes, or None if it describes none."""
     try:
         return pyproj.CRS.from_cf(attributes).to_wkt()
     except (pyproj.exceptions.CRSError, KeyError):

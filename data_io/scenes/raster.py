@@ -15,17 +15,19 @@ import rasterio.transform
 from rasterio.enums import ColorInterp, MaskFlags
 
 from data_io import storage
+from data_io.files import File
 from data_io.scenes.base import MAX_BANDS, Alpha, RawPixels, Scene, with_untagged_fill
 from data_io.scenes.gdal import BLOCK_CACHE_BYTES, open_dataset, open_stand_in
 from data_io.scenes.orientation import file_orientation, upright
 from data_io.scenes.picture import COLOURS
 from data_io.scenes.strips import RowSpool
-from data_io.storage import File
 from detectors.errors import InputError
 from detectors.structures import Array, Window
 
 SPOOLED_BYTES = BLOCK_CACHE_BYTES // 8
-"""Rows that take more than this might leave GDAL's cache, which threads share, before the next window needs them."""
+"""Rows that take more than this might leave GDAL's cache, which threads share,
+before the next window needs them.
+"""
 GRADED_SHARE, GRADED_LEVELS = 0.1, 8
 COLOUR_NAMES = ("red", "green", "blue", "nir", "coastal", "yellow", "rededge", "pan")
 
@@ -34,7 +36,7 @@ type Georeference = tuple[str, Callable[[Array], Any]]
 
 
 class _Opened(NamedTuple):
-    """`pages` are rasterio's data sets. `beside` are the side files."""
+    """An open raster: rasterio's data set for each page, and the side files."""
 
     uri: str
     pages: Sequence[Any]
@@ -43,7 +45,9 @@ class _Opened(NamedTuple):
 
 
 class RasterScene(Scene):
-    """The bands of every page, in the file's order, with the palette and each band's scale and offset applied."""
+    """The bands of every page, in the file's order,
+    with the palette and each band's scale and offset applied.
+    """
 
     def __init__(self, opened: _Opened, alpha: Alpha | None = None, stored: bool = False) -> None:
         self._opened, self._pages = opened, opened.pages[: 1 if stored else None]
@@ -53,7 +57,7 @@ class RasterScene(Scene):
         if len(self._pages) > 1 and any(page.count > 1 for page in self._pages):
             raise InputError(f"{opened.uri} holds {len(self._pages)} images with several bands. Save each on its own.")
         self._masking = [index for index, use in enumerate(first.colorinterp, 1) if use == ColorInterp.alpha]
-        if self._masking and first.driver == "GTiff":
+        if self._masking and first.driver in ("GTiff", "JP2OpenJPEG"):
             # GDAL tags the last of four 8-bit bands as alpha unless it is told otherwise.
             self.alpha = alpha or ("band" if _is_imagery(first, self._masking[0]) else "mask")
             self._masking *= self.alpha == "mask"
@@ -145,7 +149,7 @@ class RasterScene(Scene):
 
 
 def _georeference(raster: Any, crs: str | None) -> Georeference | None:
-    """By a transform, control points or a sensor model."""
+    """A raster's georeferencing, from its transform, control points or sensor model."""
     control_points, their_crs = raster.gcps
     if crs and not raster.transform.is_identity:
         matrix = np.reshape(raster.transform[:6], (2, 3))
@@ -166,7 +170,10 @@ def _transformed(model: Any, height: float, points: Array) -> Array:
 
 
 def _is_imagery(raster: Any, index: int) -> bool:
-    """A mask has no name of its own, and is clear or opaque nearly everywhere. Imagery has many shades."""
+    """A mask has no name of its own, and is clear or opaque nearly everywhere.
+
+    Imagery has many shades.
+    """
     if name := raster.descriptions[index - 1]:
         return not re.search("alpha|mask|transparen|valid", name, re.I)
     rows, columns = ([(length * n // 8, length * n // 8 + 16) for n in range(8)] for length in raster.shape)
@@ -177,7 +184,7 @@ def _is_imagery(raster: Any, index: int) -> bool:
 
 @contextmanager
 def open_raster(uri: str, beside: Sequence[File]) -> Iterator[Scene]:
-    """`beside` are its side files."""
+    """Opens a raster that has the side files `beside`."""
     with storage.open_binary(uri) as stream:
         orientation = file_orientation(stream, storage.suffix(uri) in (".tif", ".tiff"))
     with ExitStack() as closing:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from data_io import storage
+from data_io.files import File
 from data_io.scenes import hdf5
-from data_io.storage import File
 
 AFTER_NAME = (".aux.xml", ".msk")
 AFTER_STEM = (".wld", ".prj", ".tab", ".rpb", "_rpc.txt")
 
 
 def side_files(uris: Sequence[str]) -> list[list[File]]:
-    """For each image, those that exist."""
+    """The side files that exist for each image."""
     candidates = list(map(_candidates, uris))
     found = storage.existing(uri for own in candidates for uri in own)
     return [[found[uri] for uri in own if uri in found] for own in candidates]

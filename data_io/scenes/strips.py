@@ -1,4 +1,6 @@
-"""Reads windows from a file that is stored in whole rows, decoding each row once however wide it is."""
+"""Reads windows from a file that is stored in whole rows,
+decoding each row once however wide it is.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +18,9 @@ PIECE_PIXELS = 2**20
 
 
 class RowSpool:
-    """Keeps the latest band of whole rows in a temporary file, for the other windows of that row of tiles."""
+    """Keeps the latest band of whole rows in a temporary file,
+    for the other windows of that row of tiles.
+    """
 
     def __init__(self, read: Callable[[Window], RawPixels], width: int, closing: ExitStack) -> None:
         self._read, self._width = read, width

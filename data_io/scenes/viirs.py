@@ -28,7 +28,9 @@ _AUTHORS_PATCH = re.compile(r"(\d{7}\.\d{4})_\d\d$")
 
 
 def granule_of(uri: str) -> str | None:
-    """What the files of one observation share: radiance, geolocation, reprocessed copies and patches."""
+    """What the files of one observation share:
+    radiance, geolocation, reprocessed copies and patches.
+    """
     if match := _L1B.match(storage.name(uri)) or _SDR.match(storage.name(uri)):
         return f"{match['satellite']}.{match['time']}".upper()
     match = _AUTHORS_PATCH.match(storage.stem(uri))
@@ -36,7 +38,10 @@ def granule_of(uri: str) -> str | None:
 
 
 def observed(uri: str) -> tuple[str, datetime] | None:
-    """The satellite and the start time that a granule's name gives. The authors' patches are from Suomi NPP."""
+    """The satellite and the start time that a granule's name gives.
+
+    The authors' patches are from Suomi NPP.
+    """
     if (granule := granule_of(uri)) is None:
         return None
     satellite, _, start = granule.partition(".") if granule[0].isalpha() else ("NPP", ".", granule)
@@ -65,7 +70,7 @@ def geolocation_file(uri: str) -> str | None:
 
 @lru_cache(maxsize=8)
 def _geolocation_files(folder: str, version: int) -> dict[str | None, str]:
-    """By granule. The latest creation stamp sorts last."""
+    """A folder's geolocation files by granule. Where there are several, the latest is kept."""
     return {
         granule_of(uri): uri
         for uri in storage.children(folder)

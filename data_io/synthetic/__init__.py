@@ -1,1 +1,4 @@
-"""Generated imagery, for the demo, the tests and the benchmarks. Figures from it are synthetic."""
+"""Generated imagery, for the demo, the tests and the benchmarks.
+
+Scores on it say nothing of real imagery.
+"""

@@ -1,6 +1,7 @@
 """Synthetic VIIRS Day/Night Band granules in NASA's and NOAA's layouts, with labels.
 
-They show airglow with ring and plane wave packets, city lights, cloud, scan stripes, noise and fill.
+They show airglow with ring and plane wave packets, city lights, cloud, scan stripes, noise and
+fill.
 """
 
 from __future__ import annotations
@@ -33,7 +34,10 @@ PIXELS_PER_PACKET = 400**2
 
 @dataclass(frozen=True)
 class Granule:
-    """`radiance`, `longitude` and `latitude` are NaN where a file has fill."""
+    """A synthetic granule.
+
+    `radiance`, `longitude` and `latitude` are NaN where a file has fill.
+    """
 
     radiance: Array
     longitude: Array
@@ -96,7 +100,9 @@ def _swath(random: np.random.Generator, height: int, width: int) -> tuple[Array,
 
 
 def _angles(granule: Granule) -> list[Array]:
-    """The satellite's zenith and azimuth, from above each row's middle, and the Sun's and the Moon's zenith."""
+    """The satellite's zenith and azimuth, from above each row's middle,
+    and the Sun's and the Moon's zenith.
+    """
     east, north, up = geo.axes(np.stack([granule.longitude, granule.latitude], 2).reshape(-1, 2).astype(np.float32))
     shape = granule.longitude.shape
     overhead = up.reshape(*shape, 3)[:, shape[1] // 2].repeat(shape[1], axis=0)
@@ -107,7 +113,10 @@ def _angles(granule: Granule) -> list[Array]:
 
 
 def write_granule(granule: Granule, folder: str, layout: Layout, start: datetime, combined: bool = False) -> str:
-    """Writes the radiance and geolocation files, and returns the first. An SDR may hold both, with `combined`."""
+    """Writes the radiance and geolocation files, and returns the first.
+
+    An SDR may hold both, with `combined`.
+    """
     end, made = start + timedelta(minutes=6), start + timedelta(hours=5)
     if layout == "l1b":
         names = [f"VNP0{n}DNB.A{start:%Y%j.%H%M}.002.{made + timedelta(minutes=n):%Y%j%H%M%S}.nc" for n in (2, 3)]

@@ -1,4 +1,6 @@
-"""Synthetic colour scenes of a coast, with small vehicles, ships and airplanes, in the YOLO layout."""
+"""Synthetic colour scenes of a coast, with small vehicles,
+ships and airplanes, in the YOLO layout.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A backbone as a chain of stages, each of which lowers the resolution. The last ends at stride 32."""
+"""A backbone as a chain of stages, each of which lowers the resolution.
+
+The last ends at stride 32.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,9 @@ from torchvision.ops import Permute
 
 
 class StagedBackbone(nn.Module):
-    """Returns the outputs of the last stages, one for each of `channels`, each through its exit if there are any."""
+    """Returns the outputs of the last stages, one for each of `channels`,
+    each through its exit if there are any.
+    """
 
     def __init__(self, stages: Sequence[nn.Module], channels: Sequence[int], exits: Sequence[nn.Module] = ()) -> None:
         super().__init__()
@@ -22,6 +27,17 @@ class StagedBackbone(nn.Module):
             x = stage(x)
             pyramid.append(x)
         return [leave(level) for leave, level in zip(self.exits, pyramid[-len(self.exits) :], strict=True)]
+
+
+class LastLevels(nn.Module):
+    """Only the coarsest `count` maps of a backbone whose maps have these widths."""
+
+    def __init__(self, backbone: nn.Module, channels: Sequence[int], count: int) -> None:
+        super().__init__()
+        self.backbone, self.channels = backbone, tuple(channels[-count:])
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return list(self.backbone(x))[-len(self.channels) :]
 
 
 def norm_to_channels_first(channels: int) -> nn.Sequential:

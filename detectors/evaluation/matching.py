@@ -12,9 +12,10 @@ MIN_IOU = 0.5
 
 
 def match(truth: Truth, found: Detections) -> Array:
-    """For each detection, the number of its true box, or -1.
+    """Returns the number of each detection's true box, or -1.
 
-    As in COCO, the best scores choose first, within their class. Those left over may then take a box of another.
+    As in COCO, the best scores choose first, within their class. Those left over may then take a
+    box of another.
     """
     partners, taken = np.full(len(found), -1), np.zeros(len(truth), bool)
     if not len(truth) or not len(found):
@@ -32,7 +33,9 @@ def match(truth: Truth, found: Detections) -> Array:
 
 
 def scored(truth: Truth, found: Detections) -> Detections:
-    """Without the detections that match no object and lie in an ignored region of their class."""
+    """Leaves out the detections that match no object and lie
+    in an ignored region of their class.
+    """
     counted = np.append(truth.labels, -1)[match(truth, found)] == found.labels
     excused = np.zeros(len(found), bool)
     for *box, label in truth.ignored:
@@ -42,7 +45,9 @@ def scored(truth: Truth, found: Detections) -> Detections:
 
 
 def outcomes(truth: Truth, found: Detections) -> Truth:
-    """The boxes to draw, labelled 0 for a true detection, 1 for a false one and 2 for a missed object."""
+    """The boxes to draw, labelled 0 for a true detection,
+    1 for a false one and 2 for a missed object.
+    """
     partners = match(truth, found)
     right = np.append(truth.labels, -1)[partners] == found.labels
     missed = np.delete(truth.boxes, partners[right], axis=0)

@@ -16,8 +16,10 @@ IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10).tolist()
 ROWS_AT_ONCE = 1000
 
 
-class Figures(BaseModel):
-    """Fractions. `iou` is the mean, over true boxes, of the best IoU with a detection of the same class."""
+class Scores(BaseModel):
+    """Fractions. `iou` is the mean, over true boxes,
+    of the best IoU with a detection of the same class.
+    """
 
     map50: float
     map75: float
@@ -27,11 +29,14 @@ class Figures(BaseModel):
     iou: float
 
 
-class Metrics(Figures):
-    """Means over the classes that have a true box. Precision, recall and IoU are at `confidence`."""
+class Metrics(Scores):
+    """Means over the classes that have a true box.
+
+    Precision, recall and IoU are at `confidence`.
+    """
 
     confidence: float
-    per_class: dict[str, Figures]
+    per_class: dict[str, Scores]
 
 
 class _Outcomes(NamedTuple):
@@ -54,7 +59,8 @@ def compute_metrics(
 ) -> Metrics:
     """Scores detections image by image. There must be at least one true box.
 
-    Without `confidence`, the one with the best mean F1 is used. Ignored regions count as COCO's crowds do.
+    Without `confidence`, the one with the best mean F1 is used. Ignored regions count as COCO's
+    crowds do.
     """
     return score_with_curves(truths, found, classes, confidence)[0]
 
@@ -95,7 +101,7 @@ def score_with_curves(
     per_class = {}
     for label, outcome in outcomes.items():
         precision, recall = outcome.precision_and_recall(confidence)
-        per_class[classes[label]] = Figures(
+        per_class[classes[label]] = Scores(
             map50=average_precision[0, label],
             map75=average_precision[5, label],
             map50_95=average_precision[:, label].mean(),
@@ -103,13 +109,16 @@ def score_with_curves(
             recall=float(recall),
             iou=overlaps[truth.labels == label].mean(),
         )
-    means = {key: np.mean([getattr(figures, key) for figures in per_class.values()]) for key in Figures.model_fields}
+    means = {key: np.mean([getattr(figures, key) for figures in per_class.values()]) for key in Scores.model_fields}
     curves = {classes[label]: precisions[0, :, label] for label in outcomes}
     return Metrics(**means, confidence=confidence, per_class=per_class), curves
 
 
 def _crowds(truths: Sequence[Truth], classes: int) -> tuple[Array, Truth]:
-    """The ignored regions and the image of each. One of no particular class is repeated for every class."""
+    """The ignored regions and the image of each.
+
+    One of no particular class is repeated for every class.
+    """
     regions = Truth.join(truths).ignored
     images = np.repeat(np.arange(len(truths)), [len(part.ignored) for part in truths])
     rows, labels = np.nonzero((regions[:, 4:] == np.arange(classes)) | (regions[:, 4:] == ANY_CLASS))

@@ -25,7 +25,11 @@ OBJECTS_PER_IMAGE = 3
 
 
 class AnchorHead(Head):
-    """`geometry` is (images, cells, anchors, 4); `logits` (images, cells, anchors, 1 + classes), objectness first."""
+    """YOLOv5's anchor-based head.
+
+    `geometry` is (images, cells, anchors, 4); `logits` (images, cells, anchors, 1 + classes),
+    objectness first.
+    """
 
     def __init__(self, channels: Sequence[int], classes: int, anchors: Anchors) -> None:
         super().__init__(len(channels))
@@ -75,7 +79,7 @@ class AnchorHead(Head):
         targets = logits.new_zeros(len(logits)).scatter_reduce_(0, slots, overlaps.detach(), "amax")
         objectness = functional.binary_cross_entropy_with_logits(logits[:, 0], targets, reduction="none")
         objectness = objectness.view(images, -1, PER_CELL)
-        objectness = objectness * (tables["taught"][..., None] | (targets.view_as(objectness) > 0))
+        objectness = objectness * torch.maximum(tables["taught"][..., None], targets.view_as(objectness).sign())
         weights = [
             logits.new_full((grid.height * grid.width,), OBJECT_GAIN * balance * (grid.stride / 640) ** 2)
             for grid, balance in zip(raw.grids, LEVEL_BALANCE, strict=True)
@@ -85,9 +89,11 @@ class AnchorHead(Head):
         def mean_by_level(values: Tensor) -> LossTerm:
             return LossTerm((values[:, None] * levels).sum(0), levels.sum(0))
 
-        # By image, the background's weight would grow with the input's size, and the boxes' would not.
+        # By image, the background's weight would grow with the input's size, and the boxes' would
+        # not.
         share = tables["first_of_box"].sum() / OBJECTS_PER_IMAGE if tiny_boxes else logits.new_full((), images)
-        losses = {"box": mean_by_level(BOX_GAIN * (1 - overlaps)), "objectness": LossTerm(weighted, share)}
+        box = self.chosen_box_loss(raw, slots // PER_CELL, guesses, tables["wanted"]) if self.box_loss else 1 - overlaps
+        losses = {"box": mean_by_level(BOX_GAIN * box), "objectness": LossTerm(weighted, share)}
         if self.classes > 1:
             guessed = logits.index_select(0, slots)[:, 1:]
             errors = functional.binary_cross_entropy_with_logits(
@@ -98,7 +104,10 @@ class AnchorHead(Head):
 
 
 def _boxes(geometry: Tensor, anchors: Tensor) -> Tensor:
-    """As seen from the cell: the centre moves by up to one cell, and each side is up to four times the anchor's."""
+    """Decodes boxes relative to their cells.
+
+    The centre moves by up to one cell, and a side is up to four anchors long.
+    """
     doubled = 2 * geometry.sigmoid()
     centre, half = doubled[..., :2] - 1, doubled[..., 2:].square() * anchors / 2
     return torch.cat([centre - half, centre + half], -1)

@@ -1,4 +1,7 @@
-"""YOLOv5's anchors: fitting them to a data set, and matching boxes to them. Both are geometry, done on the host."""
+"""YOLOv5's anchors: fitting them to a data set, and matching boxes to them.
+
+Both are geometry, done on the host.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,9 @@ Anchors = tuple[tuple[float, float], ...]
 
 
 class Matches(NamedTuple):
-    """For each match: the box, the level, the anchor's number within its cell, and the cell within its image."""
+    """Pairs of a box and an anchor: the box, the level, the anchor within its cell,
+    and the cell within its image.
+    """
 
     box: Array
     level: Array
@@ -28,7 +33,8 @@ class Matches(NamedTuple):
 
 
 def fit_anchors(sizes: Array) -> Anchors:
-    """k-means on the logarithms of (n, 2) widths and heights, from the smallest anchor to the largest.
+    """k-means on the logarithms of (n, 2) widths and heights,
+    from the smallest anchor to the largest.
 
     The clusters start at quantiles of area, so the result needs no seed.
     """
@@ -45,7 +51,8 @@ def fit_anchors(sizes: Array) -> Anchors:
 
 
 def match_anchors(boxes: Array, anchors: Array, grids: Sequence[Grid], tiny_boxes: bool) -> Matches:
-    """Pairs a box with each anchor within MAX_RATIO of its shape, in its own cell and the two nearest ones.
+    """Pairs a box with each anchor within MAX_RATIO of its shape,
+    in its own cell and the two nearest ones.
 
     With `tiny_boxes` its best-fitting anchor always counts.
     """

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,9 +17,12 @@ from detectors.layers.roles import readout
 from detectors.structures import COARSEST_STRIDE, Array
 
 Tables = Mapping[str, Tensor]
-"""One batch's columns of a head's `candidates`, on the device. Each is padded with zeros, which must change nothing.
+"""One batch's columns of a head's `candidates`, on the device.
 
-Beside them is `taught` (images, cells). Where it is false, a cell that answers for no object adds nothing to the loss.
+Each is padded with zeros, which must change nothing.
+
+Beside them is `taught` (images, cells). Where it is 0, a cell that answers for no object adds
+nothing to the loss.
 """
 
 
@@ -45,14 +48,20 @@ class RawOutput:
 
 
 class LossTerm(NamedTuple):
-    """A loss as `(total / divisor).sum()`. Kept apart so that the divisors can be summed over ranks first."""
+    """A loss as `(total / divisor).sum()`.
+
+    Kept apart so that the divisors can be summed over ranks first.
+    """
 
     total: Tensor
     divisor: Tensor
 
 
 class Objects(NamedTuple):
-    """The objects of many batches of images of `side` px, batch after batch. `image` counts within a batch."""
+    """The objects of many batches of images of `side` px, batch after batch.
+
+    `image` counts within a batch.
+    """
 
     side: int
     boxes: Array
@@ -75,21 +84,44 @@ class Head(nn.Module, ABC):
     def __init__(self, levels: int) -> None:
         super().__init__()
         self.levels = levels
+        self.box_loss: Callable[[Tensor, Tensor], Tensor] | None = None
+        """From `recipe.loss`, to take the place of the head's own loss on boxes."""
+
+    def chosen_box_loss(self, raw: RawOutput, slots: Tensor, predicted: Tensor, true: Tensor) -> Tensor:
+        """Applies `box_loss` to (n, 4) boxes that are relative to the cells in `slots`.
+
+        It gets them in pixels, with unit boxes in place of the padding.
+        """
+        assert self.box_loss is not None
+        centres, steps = (values[slots % len(values)] for values in cell_centres(raw.grids, slots.device))
+        real, unit = (
+            (true[:, 2:] > true[:, :2]).all(1, keepdim=True),
+            (torch.arange(4, device=slots.device) > 1).float(),
+        )
+        boxes = (centres.repeat(1, 2) + steps * torch.where(real, each, unit) for each in (predicted, true))
+        return self.box_loss(*boxes) * real[:, 0]
 
     @abstractmethod
     def candidates(self, objects: Objects, tiny_boxes: bool) -> list[Rows]:
-        """All that the loss needs to know of the objects. It is geometry, so the host works it out in advance.
+        """All that the loss needs to know of the objects.
+
+        It is geometry, so the host works it out in advance.
 
         With `tiny_boxes`, every box gets a candidate anchor however small it is.
         """
 
     @abstractmethod
     def forward(self, pyramid: Sequence[Tensor], tables: Tables | None = None) -> RawOutput:
-        """`tables` are given in training. Only a head that samples against the objects needs them here."""
+        """Runs the head.
+
+        `tables` are given in training, for a head that samples against the objects.
+        """
 
     @abstractmethod
     def decode(self, raw: RawOutput) -> tuple[Tensor, Tensor]:
-        """Float32 boxes (images, n, 4) and class scores (images, n, classes), before suppression."""
+        """Float32 boxes (images, n, 4)
+        and class scores (images, n, classes), before suppression.
+        """
 
     @abstractmethod
     def loss(self, raw: RawOutput, tables: Tables, tiny_boxes: bool) -> dict[str, LossTerm]:
@@ -112,7 +144,7 @@ def grids_of(pyramid: Sequence[Tensor]) -> list[Grid]:
 
 
 def square_grids(side: int, levels: int) -> list[Grid]:
-    """Those of an image of `side` px."""
+    """The grids of an image of `side` px."""
     return _grids([(side // stride, side // stride) for stride in strides(levels)])
 
 
@@ -125,7 +157,8 @@ def _grids(shapes: Sequence[tuple[int, int]]) -> list[Grid]:
 
 
 def locate(objects: Objects, box: Array, cell: Array, grids: Sequence[Grid]) -> tuple[Array, Array]:
-    """For pairs of a box and a cell: the cell's slot in its batch, and the box as seen from that cell.
+    """Returns, for pairs of a box and a cell,
+    the cell's slot in its batch and the box relative to that cell.
 
     That is from its centre and in units of its stride, which changes no overlap.
     """
@@ -156,10 +189,16 @@ def one_hot(labels: Tensor, classes: int) -> Tensor:
 
 
 def counted(tables: Tables, slots: Tensor, answering: Tensor) -> Tensor:
-    """(images x cells,): 1 for the cells whose scores the loss counts. `answering` marks the slots with an object."""
-    return tables["taught"].flatten().float().scatter_reduce_(0, slots, answering.float(), "amax")
+    """(images x cells,): 1 for the cells whose scores the loss counts.
+
+    `answering` is 1 for the slots with an object.
+    """
+    return tables["taught"].flatten().scatter_reduce(0, slots, answering, "amax")
 
 
 def prior_logit(objects: float, stride: int) -> float:
-    """The score of a cell when a 640 px image holds `objects`. Starting there keeps background from swamping."""
+    """The score of a cell when a 640 px image holds `objects`.
+
+    Starting there keeps background from swamping.
+    """
     return math.log(objects * (stride / 640) ** 2)

@@ -25,7 +25,9 @@ PRIOR = math.log(0.01 / 0.99)
 
 
 class DecoupledHead(Head):
-    """`geometry` is (images, cells, 4): the centre's shift and the log of the size, in cells.
+    """YOLOX's head.
+
+    `geometry` is (images, cells, 4): the centre's shift and the log of the size, in cells.
 
     `logits` are (images, cells, 1 + classes), objectness first.
     """
@@ -50,7 +52,10 @@ class DecoupledHead(Head):
         return centres.repeat(1, 2) + _boxes(raw.geometry) * strides, chances[..., :1] * chances[..., 1:]
 
     def candidates(self, objects: Objects, tiny_boxes: bool) -> list[Rows]:
-        """A row is a box, with the cells around its centre. So every box has some, whatever `tiny_boxes` says."""
+        """A row is a box, with the cells around its centre.
+
+        So every box has some, whatever `tiny_boxes` says.
+        """
         grids = base.square_grids(objects.side, self.levels)
         near, inside = _central_cells(objects.boxes, grids)
         slots, wanted = base.locate(objects, np.arange(len(near))[:, None], near, grids)
@@ -71,9 +76,12 @@ class DecoupledHead(Head):
         errors = functional.binary_cross_entropy_with_logits(
             picked[..., 1:], classes * overlaps.detach()[..., None], reduction="none"
         )
-        against = functional.softplus(logits[:, 0]) * base.counted(tables, slots.flatten(), won.flatten())
+        box = 1 - overlaps.square()
+        if self.box_loss:
+            box = self.chosen_box_loss(raw, slots.flatten(), guesses, tables["wanted"].flatten(0, 1)).view_as(slots)
+        against = functional.softplus(logits[:, 0]) * base.counted(tables, slots.flatten(), won.flatten().float())
         totals = {
-            "box": BOX_GAIN * (won * (1 - overlaps.square())).sum(),
+            "box": BOX_GAIN * (won * box).sum(),
             "objectness": against.sum() - (won * picked[..., 0]).sum(),
             "class": (won * errors.sum(2)).sum(),
         }
@@ -81,7 +89,9 @@ class DecoupledHead(Head):
 
 
 def _central_cells(boxes: Array, grids: Sequence[Grid]) -> tuple[Array, Array]:
-    """(boxes, 9 x levels): the 3 x 3 cells around each centre, and whether each lies on its grid."""
+    """(boxes, 9 x levels): the 3 x 3 cells around each centre,
+    and whether each lies on its grid.
+    """
     heights, widths, strides, starts = np.array(grids).T[:, :, None]
     around = np.mgrid[-1:2, -1:2].reshape(2, 1, 1, 9)
     column, row = (box_ops.centres(boxes).T[:, :, None, None] // strides).astype(np.int64) + around
@@ -91,7 +101,10 @@ def _central_cells(boxes: Array, grids: Sequence[Grid]) -> tuple[Array, Array]:
 
 
 def _simota(class_costs: Tensor, overlaps: Tensor, inside: Tensor, slots: Tensor, slot_count: int) -> Tensor:
-    """A box takes its k cheapest cells, where k is the sum of its ten best overlaps. The cheaper box gets a cell."""
+    """A box takes its k cheapest cells, where k is the sum of its ten best overlaps.
+
+    The cheaper box gets a cell.
+    """
     costs = (class_costs - OVERLAP_COST * (overlaps + 1e-8).log()).masked_fill(~inside, math.inf)
     counts = (overlaps * inside).topk(TOP_K, 1).values.sum(1, keepdim=True).floor().clamp(min=1)
     claimed = inside & (costs.argsort(dim=1, stable=True).argsort(1) < counts)
@@ -100,6 +113,6 @@ def _simota(class_costs: Tensor, overlaps: Tensor, inside: Tensor, slots: Tensor
 
 
 def _boxes(geometry: Tensor) -> Tensor:
-    """As seen from the cell."""
+    """Decodes boxes relative to their cells."""
     centre, half = geometry[..., :2], geometry[..., 2:].clamp(max=10).exp() / 2
     return torch.cat([centre - half, centre + half], -1)

@@ -21,7 +21,9 @@ def iou(first: Tensor, second: Tensor) -> Tensor:
 
 
 def complete_iou(first: Tensor, second: Tensor) -> Tensor:
-    """IoU less the penalties for centre distance and aspect ratio (Zheng et al. 2020, arXiv 1911.08287)."""
+    """IoU less the penalties for centre distance
+    and aspect ratio (Zheng et al. 2020, arXiv 1911.08287).
+    """
     plain = iou(first, second)
     hull = torch.maximum(first[:, 2:], second[:, 2:]) - torch.minimum(first[:, :2], second[:, :2])
     apart = (first[:, :2] + first[:, 2:] - second[:, :2] - second[:, 2:]) / 2

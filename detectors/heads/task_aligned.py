@@ -1,6 +1,8 @@
-"""Task-aligned assignment (TOOD, arXiv 2108.07755) with YOLOv8's constants, over real box-cell pairs only.
+"""Task-aligned assignment (TOOD, arXiv 2108.07755) with YOLOv8's constants,
+over real box-cell pairs only.
 
-Which cells may answer for a box is geometry, so the host lists those pairs. The device then ranks them.
+Which cells may answer for a box is geometry, so the host lists those pairs. The device then ranks
+them.
 """
 
 from __future__ import annotations
@@ -23,7 +25,9 @@ TINY_REACH = 1.5
 
 
 class Pairs(NamedTuple):
-    """Candidates, grouped by box: the box, the cell within its image, and the pair's place in its group."""
+    """Candidates, grouped by box: the box, the cell within its image,
+    and the pair's place in its group.
+    """
 
     box: Array
     cell: Array
@@ -50,10 +54,12 @@ def candidate_pairs(boxes: Array, grids: Sequence[Grid], tiny_boxes: bool) -> Pa
 
 
 def ranking_tables(pairs: Pairs, batch: Array) -> tuple[Array, Rows]:
-    """What `assign` needs: each pair's group, and the table of the places that it picks. `batch` is each pair's.
+    """What `assign` needs: each pair's group, and the table of the places that it picks.
 
-    A group stands for a box. Groups fall from the first box of a batch to the last and stay above 0, so that a
-    falling sort keeps each box's pairs in their places, and leaves the padding last.
+    `batch` is each pair's.
+
+    A group stands for a box. Groups fall from the first box of a batch to the last and stay above
+    0, so that a falling sort keeps each box's pairs in their places, and leaves the padding last.
     """
     counts = np.bincount(batch)
     _, place = enumerate_groups(counts)
@@ -66,12 +72,13 @@ def ranking_tables(pairs: Pairs, batch: Array) -> tuple[Array, Rows]:
 def assign(tables: Tables, scores: Tensor, overlaps: Tensor, slot_count: int) -> tuple[Tensor, Tensor]:
     """Picks each box's best candidates, and returns their pair numbers and target scores.
 
-    `scores` and `overlaps` are those of each pair's prediction. A cell that two boxes pick goes to the one it
-    overlaps more. The loser stays in the result with a target of 0, as padding does.
+    `scores` and `overlaps` are those of each pair's prediction. A cell that two boxes pick goes to
+    the one it overlaps more. The loser stays in the result with a target of 0, as padding does.
     """
     groups, real = tables["groups"], tables["real_picks"]
     alignment = scores.pow(SCORE_POWER) * overlaps.pow(OVERLAP_POWER)
-    # The bits of floats that are not negative sort as their values do, so one sort ranks every box's pairs.
+    # The bits of floats that are not negative sort as their values do, so one sort ranks every
+    # box's pairs.
     keys = torch.add(alignment.view(torch.int32), groups, alpha=2**32)
     chosen = keys.argsort(descending=True, stable=True)[tables["picks"]]
     box, overlaps = groups[chosen], overlaps[chosen] * real
@@ -90,5 +97,5 @@ def sole_winners(claims: Tensor, slots: Tensor, slot_count: int) -> Tensor:
 
 
 def _group_max(values: Tensor, groups: Tensor, group_count: int) -> Tensor:
-    """For each value, none of which is negative, the largest in its group."""
+    """Replaces each value with the largest in its group. No value may be negative."""
     return values.new_zeros(group_count).scatter_reduce_(0, groups, values, "amax")[groups]

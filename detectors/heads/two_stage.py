@@ -1,4 +1,6 @@
-"""Mask R-CNN's proposal network and box branch (He et al. 2017, arXiv 1703.06870), from torchvision's parts."""
+"""Mask R-CNN's proposal network and box branch (He et al. 2017, arXiv 1703.06870),
+from torchvision's parts.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +35,10 @@ class _Scored(RawOutput):
 
 
 class TwoStageHead(Head):
-    """`geometry` is finished boxes (images, proposals, 4), and `logits` their classes' with the background first.
+    """A proposal network and a box branch.
+
+    `geometry` is finished boxes (images, proposals, 4), and `logits` their classes' with the
+    background first.
 
     The second stage trains on samples drawn against the truth, so `forward` computes the losses.
     """
@@ -104,10 +109,13 @@ def _objects_of(image: int, tables: Tables, finest: Grid) -> dict[str, Tensor]:
 
 
 def _unsampled_where_ignored(labels: Tensor, boxes: Tensor, taught: Tensor) -> Tensor:
-    """torchvision samples no box of label -1. Background gets that label if its centre is in an ignored region."""
+    """torchvision samples no box of label -1.
+
+    Background gets that label if its centre is in an ignored region.
+    """
     stride = base.strides(len(ANCHOR_SIDES) - 1)[0]
     column, row = ((boxes[:, :2] + boxes[:, 2:]) / (2 * stride)).long().clamp(0, len(taught) - 1).T
-    return labels.masked_fill((labels == 0) & ~taught[row, column], -1)
+    return labels.masked_fill((labels == 0) & (taught[row, column] == 0), -1)
 
 
 class _Proposer(rpn.RegionProposalNetwork):  # type: ignore[misc]

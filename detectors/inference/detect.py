@@ -1,4 +1,4 @@
-"""Runs a network on a batch and suppresses duplicates, on its device. Nothing here caps a count or watches a clock."""
+"""Runs a network on a batch, then non-maximum suppression, with no limit on detections."""
 
 from __future__ import annotations
 
@@ -18,11 +18,16 @@ from detectors.structures import Array, Detections, Window
 SCORING_CONFIDENCE = 0.001
 """Detections down to this score count towards average precision."""
 BOXES_A_CALL = {"cpu": 128, "cuda": 8192}
-"""Small groups of boxes are suppressed together up to about this many. A call's work grows with their square."""
+"""Small groups of boxes are suppressed together up to about this many.
+
+A call's work grows with their square.
+"""
 
 
-class Guesses(NamedTuple):
-    """Every anchor's box (images, n, 4), and the score and the number of its likeliest class (images, n)."""
+class Proposals(NamedTuple):
+    """Every anchor's box (images, n, 4),
+    and the score and the number of its likeliest class (images, n).
+    """
 
     boxes: Tensor
     scores: Tensor
@@ -32,20 +37,26 @@ class Guesses(NamedTuple):
 def detect(
     model: Detector, hardware: Hardware, images: Array, extents: Sequence[Window], confidence: float, nms_iou: float
 ) -> list[Detections]:
-    """Each image's detections, best first, clipped to its extent. A box has one class, its likeliest."""
+    """Each image's detections, best first, clipped to its extent.
+
+    A box has one class, its likeliest.
+    """
     return select(propose(model, hardware, hardware.network_input(images, model.device)), extents, confidence, nms_iou)
 
 
 @torch.inference_mode()
-def propose(model: Detector, hardware: Hardware, pixels: Tensor) -> Guesses:
+def propose(model: Detector, hardware: Hardware, pixels: Tensor) -> Proposals:
     with hardware.autocast():
         raw = model(pixels)
     boxes, class_scores = model.head.decode(raw)
-    return Guesses(boxes, *class_scores.max(2))
+    return Proposals(boxes, *class_scores.max(2))
 
 
-def select(guesses: Guesses, extents: Sequence[Window], confidence: float, nms_iou: float) -> list[Detections]:
-    """Greedy non-maximum suppression within each image and class. Only the boxes that it keeps reach the host."""
+def select(guesses: Proposals, extents: Sequence[Window], confidence: float, nms_iou: float) -> list[Detections]:
+    """Greedy non-maximum suppression within each image and class.
+
+    Only the boxes that it keeps reach the host.
+    """
     image, anchor = (guesses.scores >= confidence).nonzero(as_tuple=True)
     boxes, scores, labels = (column[image, anchor] for column in guesses)
     frames = upload(np.array(extents, np.float32), boxes.device)[image]
@@ -61,7 +72,10 @@ def select(guesses: Guesses, extents: Sequence[Window], confidence: float, nms_i
 
 
 def _survivors(boxes: Tensor, scores: Tensor, groups: Tensor, spacing: int, iou: float) -> Tensor:
-    """Marks the boxes that no better box of their group suppresses. No coordinate reaches `spacing`."""
+    """Marks the boxes that no better box of their group suppresses.
+
+    No coordinate reaches `spacing`.
+    """
     groups, order = groups.sort(stable=True)
     _, numbers, counts = groups.unique_consecutive(return_inverse=True, return_counts=True)
     # Each group moves to a place of its own. In float32 that would round the boxes.

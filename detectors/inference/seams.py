@@ -1,7 +1,7 @@
 """Joins the detections of overlapping tiles, in near-linear time.
 
-Two tiles that see one object agree about the part of it in their overlap, whether it is a car or a wave
-larger than a tile. So boxes are paired by that part, and each connected group becomes one box.
+Two tiles that see one object agree about the part of it in their overlap, whether it is a car or a
+wave larger than a tile. So boxes are paired by that part, and each connected group becomes one box.
 """
 
 from __future__ import annotations
@@ -22,7 +22,11 @@ FAR = 1e7
 
 
 def merge_tiles(found: Mapping[Window, Detections], overlap: int) -> Detections:
-    """`found` holds the boxes of each tile of a grid, in its own pixels. The result is in the scene's, best first."""
+    """Joins the detections of a scene's tiles, so that each object is one box.
+
+    `found` holds the boxes of each tile of a grid, in its own pixels. The result is in the scene's,
+    best first.
+    """
     if not any(map(len, found.values())):
         return Detections.join([])
     tiles = np.array(list(found))
@@ -49,7 +53,7 @@ def merge_tiles(found: Mapping[Window, Detections], overlap: int) -> Detections:
 
 
 def _groups(tiles: Sequence[Window], starts: Array, boxes: Array, labels: Array, whole: Array) -> Array:
-    """For each box, a number that it shares with the other tiles' views of the same object."""
+    """Numbers the boxes so that all the tiles' views of one object share a number."""
     from scipy.sparse import coo_array, csgraph  # slow to import, and one tile doesn't need it
 
     pairs = [np.zeros((2, 0), np.int64)]
@@ -74,10 +78,12 @@ def _groups(tiles: Sequence[Window], starts: Array, boxes: Array, labels: Array,
 
 
 def pair_off(first: Array, second: Array) -> tuple[Array, Array]:
-    """The rows of each that show one object. A row is a box, and then columns that are FAR apart for other kinds.
+    """The rows of each that show one object.
 
-    Rows that are each other's nearest pair off first, and the rest try again. So two objects that look the same in
-    an overlap both get a partner.
+    A row is a box, and then columns that are FAR apart for other kinds.
+
+    Rows that are each other's nearest pair off first, and the rest try again. So two objects that
+    look the same in an overlap both get a partner.
     """
     from scipy.spatial import KDTree
 
@@ -96,7 +102,9 @@ def pair_off(first: Array, second: Array) -> tuple[Array, Array]:
 
 
 def _seams(tiles: Sequence[Window]) -> Iterator[tuple[tuple[int, int], Window, bool]]:
-    """Each pair of neighbours in the grid, their shared part, and whether they meet only at a corner."""
+    """Each pair of neighbours in the grid, their shared part,
+    and whether they meet only at a corner.
+    """
     columns, rows = (np.unique([tile[axis] for tile in tiles], return_inverse=True)[1].tolist() for axis in (0, 1))
     numbers = {place: number for number, place in enumerate(zip(columns, rows, strict=True))}
     for (column, row), number in numbers.items():

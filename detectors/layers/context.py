@@ -13,7 +13,10 @@ from detectors.layers.pooling import channel_mlp, spatial_mean
 
 
 class ContextBlock(nn.Module):
-    """Eq. 1-3 inside a residual. `gate` multiplies by the sigmoid of eq. 2, where the paper adds it."""
+    """Eq. 1-3 inside a residual.
+
+    `gate` multiplies by the sigmoid of eq. 2, where the paper adds it.
+    """
 
     def __init__(self, channels: int, fusion: Literal["add", "gate"] = "add") -> None:
         super().__init__()

@@ -11,7 +11,10 @@ def batch_norm(channels: int) -> nn.BatchNorm2d:
 
 
 class ConvUnit(nn.Module):
-    """Convolution, batch norm, activation. The output's sides are the input's divided by `stride`."""
+    """Convolution, batch norm, activation.
+
+    The output's sides are the input's divided by `stride`.
+    """
 
     def __init__(
         self, inputs: int, outputs: int, kernel: int = 1, stride: int = 1, activation: type[nn.Module] = nn.SiLU

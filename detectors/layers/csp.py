@@ -1,4 +1,6 @@
-"""The cross-stage blocks of YOLOv5 (C3) and YOLOv8 (C2f), after CSPNet (arXiv 1911.11929), and SPPF."""
+"""The cross-stage blocks of YOLOv5 (C3) and YOLOv8 (C2f),
+after CSPNet (arXiv 1911.11929), and SPPF.
+"""
 
 from __future__ import annotations
 
@@ -56,7 +58,10 @@ class C2f(nn.Module):
 
 
 class SPPF(nn.Module):
-    """Spatial pyramid pooling: three 5x5 max pools in a row see 5, 9 and 13 cells. `attention` weights them."""
+    """Spatial pyramid pooling: three 5x5 max pools in a row see 5, 9 and 13 cells.
+
+    `attention` weights them.
+    """
 
     def __init__(self, channels: int, attention: ShapeKeeper = nn.Identity) -> None:
         super().__init__()

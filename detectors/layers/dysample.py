@@ -40,9 +40,11 @@ class DySample(nn.Module):
 
 
 def _look_up(x: Tensor, columns: Tensor, rows: Tensor) -> Tensor:
-    """What `grid_sample` gives, for positions (n x GROUPS, 2h, 2w) in pixels, in a fifth of its time on a CPU.
+    """What `grid_sample` gives, for positions (n x GROUPS, 2h, 2w) in pixels,
+    in a fifth of its time on a CPU.
 
-    In channels-last memory a group's channels are one row of a table, and a sample is a weighted sum of four rows.
+    In channels-last memory a group's channels are one row of a table, and a sample is a weighted
+    sum of four rows.
     """
     count, channels, height, width = x.shape
 

@@ -1,7 +1,8 @@
 """Joins and halves feature maps along their channels.
 
-In channels-last memory a range of channels is a view with gaps, and a CPU takes up to eight times as long over such a
-view. So there each part, and each part's gradient, is copied into memory of its own.
+In channels-last memory a range of channels is a view with gaps, and a CPU takes up to eight times
+as long over such a view. So there each part, and each part's gradient, is copied into memory of its
+own.
 """
 
 from __future__ import annotations

@@ -1,4 +1,6 @@
-"""Large-kernel attention: LSKA (Lau et al. 2023, arXiv 2309.01439) and LSK (Li et al. 2024, arXiv 2403.11735)."""
+"""Large-kernel attention: LSKA (Lau et al. 2023, arXiv 2309.01439)
+and LSK (Li et al. 2024, arXiv 2403.11735).
+"""
 
 from __future__ import annotations
 
@@ -14,7 +16,10 @@ def depthwise(channels: int, height: int, width: int, rate: int = 1) -> nn.Conv2
 
 
 class LSKA(nn.Module):
-    """A kernel of 11, as a 3 and a 5 at rate 2, each split into a row and a column. Its output weights the input."""
+    """A kernel of 11, as a 3 and a 5 at rate 2, each split into a row and a column.
+
+    Its output weights the input.
+    """
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -29,7 +34,10 @@ class LSKA(nn.Module):
 
 
 class SelectiveKernel(nn.Module):
-    """Views of 5 and of 23 cells, mixed at each position by a spatial gate. The mix weights the input."""
+    """Views of 5 and of 23 cells, mixed at each position by a spatial gate.
+
+    The mix weights the input.
+    """
 
     def __init__(self, channels: int) -> None:
         super().__init__()

@@ -13,11 +13,12 @@ from detectors.layers.joining import join
 
 
 class MDRC(nn.Module):
-    """Eq. 1-4: parallel dilated 3x3 convolutions, concatenated, reduced by a 1x1 and added to the input.
+    """Eq. 1-4: parallel dilated 3x3 convolutions, concatenated,
+    reduced by a 1x1 and added to the input.
 
     The equations keep the shape. With a stride, the branches carry it and are half as wide, and the
-    shortcut pools before its 1x1: a strided branch with an even rate reads one pixel in four, and so
-    would a strided 1x1.
+    shortcut pools before its 1x1: a strided branch with an even rate reads one pixel in four, and
+    so would a strided 1x1.
     """
 
     def __init__(self, inputs: int, outputs: int, rates: Sequence[int], stride: int = 1) -> None:
@@ -41,7 +42,8 @@ class MDRC(nn.Module):
 def _run(branch: Any, x: Tensor) -> Tensor:
     rate = branch.dilation[0]
     if branch.stride == (2, 2) and rate % 2 == 0 and x.is_cpu and x.requires_grad:
-        # It reads only even pixels. On those alone the rate halves, and oneDNN's gradient is up to 3x as fast.
+        # It reads only even pixels. On those alone the rate halves, and oneDNN's gradient is up to
+        # 3x as fast.
         even = x.permute(0, 2, 3, 1)[:, ::2, ::2].contiguous().permute(0, 3, 1, 2)
         return functional.conv2d(even, branch.weight, None, 1, rate // 2, rate // 2)
     y: Tensor = branch(x)

@@ -1,7 +1,7 @@
 """Whole-map pooling for the attention blocks.
 
-Each reduces a channels-last view, so that its gradient arrives in the layout that the convolutions use. A sum's
-gradient is only a view, where a mean's is written out in full.
+Each reduces a channels-last view, so that its gradient arrives in the layout that the convolutions
+use. A sum's gradient is only a view, where a mean's is written out in full.
 """
 
 from __future__ import annotations

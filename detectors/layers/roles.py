@@ -1,4 +1,6 @@
-"""Tells the layers that make features from those whose values are read as scores, positions or weights."""
+"""Tells the layers that make features from those whose values are read as scores,
+positions or weights.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,6 @@
-"""YOLO-DCAT's two token-based rivals: self-attention (arXiv 1706.03762) and ViT (arXiv 2010.11929)."""
+"""YOLO-DCAT's two token-based rivals:
+self-attention (arXiv 1706.03762) and ViT (arXiv 2010.11929).
+"""
 
 from __future__ import annotations
 
@@ -12,7 +14,9 @@ POSITIONS = 20
 
 
 class _SelfAttention(nn.Module):
-    """(n, tokens, c) -> the same. torch's own layer has an inference path that ignores autocast on CPUs."""
+    """(n, tokens, c) -> the same.
+    torch's own layer has an inference path that ignores autocast on CPUs.
+    """
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -36,7 +40,10 @@ class TransformerBlock(nn.Module):
 
 
 class ViTBlock(nn.Module):
-    """Patch and position embedding, then a pre-norm encoder layer. Each token is added back to its patch's cells."""
+    """Patch and position embedding, then a pre-norm encoder layer.
+
+    Each token is added back to its patch's cells.
+    """
 
     def __init__(self, channels: int, patch: int) -> None:
         super().__init__()

@@ -16,7 +16,9 @@ WEIGHT_CHANNELS = 8
 
 
 class AFPN(nn.Module):
-    """Fuses the two finest levels, then those with the next, and so on, at a quarter of their widths."""
+    """Fuses the two finest levels, then those with the next,
+    and so on, at a quarter of their widths.
+    """
 
     def __init__(self, channels: Sequence[int]) -> None:
         super().__init__()
@@ -37,7 +39,9 @@ class AFPN(nn.Module):
 
 
 class _SpatialFusion(nn.Module):
-    """Brings every level to the shape of level `own`, and mixes them with softmax weights at each position."""
+    """Brings every level to the shape of level `own`,
+    and mixes them with softmax weights at each position.
+    """
 
     def __init__(self, widths: Sequence[int], own: int) -> None:
         super().__init__()

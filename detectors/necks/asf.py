@@ -39,13 +39,16 @@ class ASF(nn.Module):
             functional.interpolate(narrow(level), scale_factor=2**step)
             for step, (narrow, level) in enumerate(zip(self.to_sequence, pyramid[1:], strict=True))
         ]
-        # A 1x1x1 convolution and batch norm in three dimensions are those in two, with the scales as more images.
+        # A 1x1x1 convolution and batch norm in three dimensions are those in two, with the scales
+        # as more images.
         fused = self.along_sequence(torch.cat(sequence)).unflatten(0, (len(sequence), -1)).amax(0)
         return [self.attention(levels[0], fused), *levels[1:]]
 
 
 class _ChannelAndPosition(nn.Module):
-    """CPAM: weights for the detail's channels from their neighbours, then for the sum's rows and columns."""
+    """CPAM: weights for the detail's channels from their neighbours,
+    then for the sum's rows and columns.
+    """
 
     def __init__(self, channels: int) -> None:
         super().__init__()

@@ -11,7 +11,9 @@ from detectors.necks.pan import Block
 
 
 class HSFPN(nn.Module):
-    """Channel attention selects from each level. Then each deeper map gates the next finer one, and is added to it.
+    """Channel attention selects from each level.
+
+    Then each deeper map gates the next finer one, and is added to it.
 
     Every level has the finest one's width, and leaves through a `block`.
     """

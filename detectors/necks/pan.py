@@ -17,8 +17,9 @@ Block = Callable[[int, int], nn.Module]
 class PAN(nn.Module):
     """Mixes coarse levels into fine ones, then fine into coarse. Every level keeps its shape.
 
-    With `narrow`, as in YOLOv5, a 1x1 brings a level to the width of the next finer one before it is
-    passed on. `arriving` are the widths of all levels but the last, if they come in wider than they leave.
+    With `narrow`, as in YOLOv5, a 1x1 brings a level to the width of the next finer one before it
+    is passed on. `arriving` are the widths of all levels but the last, if they come in wider than
+    they leave.
     """
 
     def __init__(

@@ -17,7 +17,10 @@ CPU_BYTES = 2**30
 
 
 class Atlas:
-    """Every chip's (bands, height, width) pixels, end to end. `sizes` are their widths and heights."""
+    """Every chip's (bands, height, width) pixels, end to end.
+
+    `sizes` are their widths and heights.
+    """
 
     def __init__(self, chips: Iterable[tuple[int, Array]], sizes: Array, like: Array, device: torch.device) -> None:
         self._widths, self._planes, self._bands = sizes[:, 0], sizes.prod(axis=1), np.arange(len(like))

@@ -15,8 +15,8 @@ from detectors.samples import Canvas
 class Step(NamedTuple):
     """One rank's input to one step, on its device. `batch` is the number of images over all ranks.
 
-    `tensors` are the columns of the images' `Views` and of the head's candidates. The pixels come from the `atlas`
-    of all the chips, or else from `windows` among those tensors.
+    `tensors` are the columns of the images' `Views` and of the head's candidates. The pixels come
+    from the `atlas` of all the chips, or else from `windows` among those tensors.
     """
 
     canvas: Canvas
@@ -45,7 +45,8 @@ def draw(step: Step, hardware: Hardware) -> Tensor:
 def _gather(atlas: Tensor, tensors: Mapping[str, Tensor], side: int) -> Tensor:
     """(images, bands, side, side), and 0 where there is no chip.
 
-    `addresses` (images, parts, bands) are those of each window's first pixel, as if its chip had no edges.
+    `addresses` (images, parts, bands) are those of each window's first pixel, as if its chip had no
+    edges.
     """
     along, runs = torch.arange(side, device=atlas.device), atlas.unfold(0, side, 1)
     starts = tensors["addresses"][..., None] + (tensors["widths"][..., None] * along)[:, :, None]
@@ -60,7 +61,8 @@ def _gather(atlas: Tensor, tensors: Mapping[str, Tensor], side: int) -> Tensor:
 def _filters(first: Tensor, pitch: Tensor, canvas: Canvas) -> tuple[Tensor, Tensor]:
     """Places in the window and their weights, both (images, axes, taps, side).
 
-    The filter is a triangle that widens when the image shrinks: antialiased bilinear, as in prediction.
+    The filter is a triangle that widens when the image shrinks: antialiased bilinear, as in
+    prediction.
     """
     first, pitch = first[..., None, None], pitch[..., None, None]
     centres = first + pitch * torch.arange(canvas.side, device=first.device)

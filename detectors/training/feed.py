@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Protocol
 
@@ -23,11 +23,15 @@ from detectors.training.tables import own_views, step_tables
 
 WAITING = "waiting for data"
 STEPS_IN_FLIGHT = 4
-"""The host stays within this many steps of a GPU, which bounds the memory that their inputs take."""
+"""The host stays within this many steps of a GPU,
+which bounds the memory that their inputs take.
+"""
 
 
 class Source(Protocol):
-    """A data set. Every rank plans the same training samples, and has its own share of the held-out batches."""
+    """A data set. Every rank plans the same training samples,
+    and has its own share of the held-out batches.
+    """
 
     threads: int
     chip_sizes: Array
@@ -52,7 +56,10 @@ class Source(Protocol):
 
 
 class Feed:
-    """Chips stay on the device if they fit. Otherwise each step's windows stream to it, with the same pixels."""
+    """Chips stay on the device if they fit.
+
+    Otherwise each step's windows stream to it, with the same pixels.
+    """
 
     def __init__(self, source: Source, head: Head, tiny_boxes: bool, ranks: Ranks, device: torch.device) -> None:
         self._source, self._head, self._tiny_boxes, self._ranks, self._device = source, head, tiny_boxes, ranks, device
@@ -65,7 +72,7 @@ class Feed:
             return None
         return Atlas(self._source.chips(), sizes, self._pixel, self._device)
 
-    def steps(self, epoch: int) -> Iterator[Step]:
+    def steps(self, epoch: int) -> Generator[Step]:
         steps = _traced(ahead(self._makers(epoch), 0 if self.atlas else self._source.threads))
         return self._paced(steps) if self._device.type == "cuda" else steps
 
@@ -97,8 +104,10 @@ class Feed:
                     Window(left, top, right, bottom).of(window)[:] = part
         return Step(canvas, batch, tensors | {"windows": windows})
 
-    def _paced(self, steps: Iterator[Step]) -> Iterator[Step]:
-        """Copies streamed windows on a stream of their own, and keeps the host from running far ahead."""
+    def _paced(self, steps: Iterator[Step]) -> Generator[Step]:
+        """Copies streamed windows on a stream of their own,
+        and keeps the host from running far ahead.
+        """
         computing, copying = torch.cuda.current_stream(), torch.cuda.Stream()
         in_flight: deque[torch.cuda.Event] = deque()
         for step in steps:
@@ -114,7 +123,7 @@ class Feed:
                 in_flight.popleft().synchronize()
 
 
-def _traced(steps: Iterator[Step]) -> Iterator[Step]:
+def _traced(steps: Iterator[Step]) -> Generator[Step]:
     """Marks the wait for each step in a profile."""
     while True:
         with record_function(WAITING):

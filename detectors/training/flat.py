@@ -8,11 +8,16 @@ import torch
 from torch import Tensor
 
 ALIGNMENT = 8
-"""Each tensor starts at a multiple of this many elements. cuDNN and cuBLAS are slower on any other address."""
+"""Each tensor starts at a multiple of this many elements.
+cuDNN and cuBLAS are slower on any other address.
+"""
 
 
 class Flat:
-    """Moves the tensors into `values`, in their order. Each keeps its identity, its shape and its memory layout."""
+    """Moves the tensors into `values`, in their order.
+
+    Each keeps its identity, its shape and its memory layout.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.tensors, self._spans, end = dict(tensors), {}, 0

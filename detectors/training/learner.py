@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -16,6 +16,7 @@ from torch.profiler import record_function
 from detectors.hardware import Hardware, upload
 from detectors.heads.base import LossTerm
 from detectors.model import Detector
+from detectors.registry import Part, look_up
 from detectors.training.drawing import Step, draw
 from detectors.training.flat import Flat
 from detectors.training.optimisers import Optimiser
@@ -31,8 +32,8 @@ STEP, PARTS = "step", ("drawing", "network", "loss", "backward", "optimiser")
 class Learner:
     """A model, its moving average and its optimiser.
 
-    Every number that changes between steps is a tensor on the device, and nothing in a step waits for that device.
-    So a GPU replays the step as one graph. `graphs` is another way to capture it.
+    Every number that changes between steps is a tensor on the device, and nothing in a step waits
+    for that device. So a GPU replays the step as one graph. `graphs` is another way to capture it.
     """
 
     def __init__(
@@ -47,12 +48,17 @@ class Learner:
     ) -> None:
         self.model = hardware.place(model).train()
         self.settings, self.hardware, self.ranks = settings, hardware, ranks
-        self.average = copy.deepcopy(self.model).eval().requires_grad_(False)
+        self.ema = copy.deepcopy(self.model).eval().requires_grad_(False)
+        if settings.loss:
+            loss = look_up(Part("loss", settings.loss)).factory
+            # Wrapped, so that a loss that is a module doesn't join the model's state.
+            model.head.box_loss = partial(loss() if isinstance(loss, type) else loss)
         if sync_norm:  # in place, and after the copy, so that the average keeps layers that can be folded
             nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
         self._norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm)]
         for norm in self._norms:
-            # A layer's momentum is a Python number. At 1 it leaves the batch's statistics, and the step averages them.
+            # A layer's momentum is a Python number. At 1 it leaves the batch's statistics, and the
+            # step averages them.
             norm.momentum = 1.0
             if not sync_norm:  # nothing reads it, and counting is one more kernel for each layer
                 norm.num_batches_tracked = None
@@ -61,7 +67,7 @@ class Learner:
         statistics = Flat({name: buffer for name, buffer in model.named_buffers() if ".running_" in name})
         self._parameters, self._statistics = list(weights.tensors.values()), statistics.values
         self._gradients = list(weights.views(self.optimiser.gradient, list(weights.tensors)).values())
-        averaged = self.average.state_dict(keep_vars=True)
+        averaged = self.ema.state_dict(keep_vars=True)
         self._live = [weights.values, statistics.values]
         self._averaged = [
             Flat({name: averaged[name] for name in flat.tensors}).values for flat in (weights, statistics)
@@ -79,14 +85,18 @@ class Learner:
         self.replayer = Replayer(self._learn, state, graphs, ranks) if graphs and model.head.fixed_shapes else None
 
     def freeze_statistics(self, frozen: bool) -> None:
-        """Frozen batch norm uses its running statistics, as prediction does, and leaves them alone."""
+        """Frozen batch norm uses its running statistics,
+        as prediction does, and leaves them alone.
+        """
         for norm in self._norms:
             norm.train(not frozen)
 
     def schedule(self, epochs: Sequence[float]) -> Tensor:
-        """For the steps between these fractional epochs: the rate, and their weight in the average and the statistics.
+        """A row for each step between these fractional epochs: the rate, and the step's weight in
+        the EMA and in batch norm's statistics.
 
-        At a fixed momentum, the running statistics of a short training would lag far behind its weights.
+        At a fixed momentum, the running statistics of a short training would lag far behind its
+        weights.
         """
         rows = [
             (
@@ -99,10 +109,17 @@ class Learner:
         return upload(np.array(rows, np.float32), self.model.device)
 
     def step(self, step: Step, schedule: Tensor) -> Losses:
-        """Learns from this rank's share of a batch, at one row of a `schedule`. The losses last until the next step."""
+        """Learns from this rank's share of a batch, at one row of a `schedule`.
+
+        The losses last until the next step.
+        """
         step = step._replace(tensors={**step.tensors, "schedule": schedule})
         with record_function(STEP):
-            return self.replayer(step, self._norms[0].training) if self.replayer else self._learn(step)
+            return (
+                self.replayer(step, bool(self._norms and self._norms[0].training))
+                if self.replayer
+                else self._learn(step)
+            )
 
     def _learn(self, step: Step) -> Losses:
         rate, average_weight, norm_weight = step.tensors["schedule"].unbind()
@@ -121,7 +138,9 @@ class Learner:
         return losses
 
     def backward(self, step: Step) -> Losses:
-        """Puts the whole batch's gradient in the optimiser, and returns this rank's share of each loss."""
+        """Puts the whole batch's gradient in the optimiser,
+        and returns this rank's share of each loss.
+        """
         with record_function("drawing"):
             images = self._draw(step, self.hardware)
         with record_function("network"), self.hardware.autocast():
@@ -131,7 +150,8 @@ class Learner:
             # The papers' rates are for a loss summed over the batch.
             objective = self.scaler.scale(torch.stack(list(losses.values())).sum() * step.batch)
         with record_function("backward"):
-            torch._foreach_copy_(self._gradients, torch.autograd.grad(objective, self._parameters))
+            gradients = torch.autograd.grad(objective, self._parameters, materialize_grads=True)  # some may be unused
+            torch._foreach_copy_(self._gradients, gradients)
             self.ranks.sum(self.optimiser.gradient)
         return {name: loss.detach() for name, loss in losses.items()}
 
@@ -139,6 +159,17 @@ class Learner:
         counts = [term.divisor.flatten() for term in terms.values()]
         totals = self.ranks.sum(torch.cat(counts)).clamp(min=1).split([len(count) for count in counts])
         return {name: (term.total / total).sum() for (name, term), total in zip(terms.items(), totals, strict=True)}
+
+    @torch.no_grad()
+    def measure_statistics(self, steps: Iterable[Step]) -> None:
+        """Replaces the running statistics with those of these steps' images, taken as one batch."""
+        images = torch.cat([draw(step, self.hardware) for step in steps])
+        self.model.eval()
+        self.freeze_statistics(False)
+        with self.hardware.autocast():
+            self.model(images)
+        self.model.train()
+        self.share_statistics()
 
     @torch.no_grad()
     def trial_loss(self, step: Step, frozen: bool) -> float:
@@ -152,7 +183,10 @@ class Learner:
         return float(self.ranks.sum(torch.stack(list(shares.values()))).sum())
 
     def share_statistics(self) -> None:
-        """Each rank keeps those of its own images, which doesn't affect training. This gives all of them rank 0's."""
+        """Each rank keeps those of its own images, which doesn't affect training.
+
+        This gives all of them rank 0's.
+        """
         for values in (self._statistics, self._averaged[1]):
             self.ranks.copy_from(0, values)
 
@@ -172,11 +206,13 @@ class Learner:
     def state(self) -> tuple[dict[str, dict[str, Tensor]], dict[str, Any]]:
         """Named groups of tensors, and the loss scaler's numbers."""
         moments = self.optimiser.moments()
-        groups = {"model": self.model.state_dict(), "average": self.average.state_dict(), "optimiser": moments}
+        groups = {"model": self.model.state_dict(), "average": self.ema.state_dict(), "optimiser": moments}
         return groups, self.scaler.state_dict()
 
     def restore(self, groups: dict[str, dict[str, Tensor]], scaler: dict[str, Any]) -> None:
-        """In place, because a graph holds the tensors' addresses."""
+        """Loads a checkpoint's state in place,
+        because a CUDA graph holds the tensors' addresses.
+        """
         for group, tensors in self.state()[0].items():
             for name, tensor in tensors.items():
                 tensor.copy_(groups[group][name])

@@ -19,7 +19,9 @@ from detectors.training.ranks import Ranks
 
 MOMENTUM = 0.95
 UPDATE_RMS = 0.2
-"""About that of AdamW's updates, so that one learning rate serves both (Liu et al. 2025, arXiv 2502.16982)."""
+"""About that of AdamW's updates,
+so that one learning rate serves both (Liu et al. 2025, arXiv 2502.16982).
+"""
 MIN_CHANNELS = 8
 NEWTON_SCHULZ = ((3.9487, -2.9089, 0.5518), (3.3184, -2.4885, 0.5100), (2.3007, -1.6689, 0.4188))
 """The third to fifth polynomials of the Polar Express (Amsel et al. 2025, arXiv 2505.16932)."""
@@ -41,7 +43,9 @@ class Shape(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """Views of the kernels of one shape: their directions and their updates, and where their Gram matrices go."""
+    """Views of the kernels of one shape: their directions and their updates,
+    and where their Gram matrices go.
+    """
 
     tall: bool
     directions: Tensor
@@ -50,17 +54,21 @@ class Stack(NamedTuple):
 
 
 def kernels_for_muon(model: nn.Module) -> list[str]:
-    """Their names, with equal shapes together.
+    """The names of the weights that Muon steps, with equal shapes together.
 
     At Muon's rate, AdamW would wreck a wide hidden layer. The narrow ones are stems or depthwise.
     """
-    hidden = {layer.weight for layer in hidden_layers(model) if min(layer.weight.shape[:2]) >= MIN_CHANNELS}
+    weights = (layer.weight for layer in hidden_layers(model) if layer.weight.requires_grad)
+    hidden = {weight for weight in weights if min(weight.shape[:2]) >= MIN_CHANNELS}
     shapes = {name: Shape.of(weight) for name, weight in model.named_parameters() if weight in hidden}
     return sorted(shapes, key=shapes.__getitem__)
 
 
 class Muon:
-    """Steps the `kernels` of a flat buffer. Each rank orthogonalises a share of them, and sends that to the others."""
+    """Steps the `kernels` of a flat buffer.
+
+    Each rank orthogonalises a share of them, and sends that to the others.
+    """
 
     def __init__(self, weights: Flat, kernels: Sequence[str], dtype: torch.dtype, ranks: Ranks) -> None:
         self._flat, self._span, self._ranks = weights, weights.span(kernels), ranks
@@ -76,7 +84,9 @@ class Muon:
         self._groups = [self._group(list(names)) for _, names in by_side]
 
     def _group(self, names: list[str]) -> tuple[Tensor, Tensor, list[Stack]]:
-        """For kernels whose Gram matrices are the same size: room for those, each update's scale, and their stacks."""
+        """For kernels whose Gram matrices are the same size:
+        room for those, each update's scale, and their stacks.
+        """
         side, stacks, count = self._shapes[names[0]].short, [], 0
         for (short, long, tall), equal in groupby(names, self._shapes.__getitem__):
             members = list(equal)
@@ -91,7 +101,10 @@ class Muon:
         return self._updates.new_empty(count, side, side), scales[:, None, None], stacks
 
     def step(self, gradient: Tensor, rate: Tensor, decay: float) -> None:
-        """`gradient` is the whole buffer's, and is used up."""
+        """Takes one step of Muon.
+
+        `gradient` is the whole buffer's, and is used up.
+        """
         own = self._shares[self._ranks.rank]
         self.momentum.lerp_(gradient[self._span], 1 - MOMENTUM)
         self._directions[own] = gradient[own].lerp_(self.momentum[own], MOMENTUM)
@@ -108,15 +121,17 @@ class Muon:
 
 
 def orthogonalisers(gram: Tensor) -> Tensor:
-    """For the Gram matrices (n, rows, rows) of wide matrices, the factors that make those nearly orthogonal.
+    """For the Gram matrices (n, rows, rows) of wide matrices,
+    the factors that make those nearly orthogonal.
 
     Every singular value over a fiftieth of the largest is brought near 1.
     """
-    # The Gram matrix bounds the largest singular value more tightly than the matrix's own norm, which saves a step.
+    # The Gram matrix bounds the largest singular value more tightly than the matrix's own norm,
+    # which saves a step.
     bound = gram.norm(dim=(1, 2), keepdim=True) + 1e-16
     gram = gram / bound
-    # Each step multiplies the matrix by a polynomial of its Gram matrix. A kernel is far wider than it is tall, so
-    # the steps are joined on that small matrix, and the kernel is multiplied once.
+    # Each step multiplies the matrix by a polynomial of its Gram matrix. A kernel is far wider than
+    # it is tall, so the steps are joined on that small matrix, and the kernel is multiplied once.
     joined: Tensor = bound.rsqrt()
     for step, (linear, cubic, quintic) in enumerate(NEWTON_SCHULZ, 1):
         reach = NEWTON_SCHULZ_REACH if step == 1 else 1

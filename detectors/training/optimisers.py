@@ -20,7 +20,9 @@ warnings.filterwarnings("ignore", "This instance was constructed with capturable
 
 
 class Optimiser(torch.optim.Optimizer):
-    """Clips `gradient` and steps at `rate`. All its state is made at the start, and is only ever changed in place.
+    """Clips `gradient` and steps at `rate`.
+
+    All its state is made at the start, and is only ever changed in place.
 
     With `optimiser: muon`, AdamW steps the weights that Muon doesn't take.
     """
@@ -28,7 +30,8 @@ class Optimiser(torch.optim.Optimizer):
     _step_supports_amp_scaling = True  # so the loss scaler sets `found_inf`, and doesn't wait to read it
 
     def __init__(self, model: nn.Module, settings: Optimisation, precision: str, ranks: Ranks) -> None:
-        parameters, self._decay = dict(model.named_parameters()), settings.weight_decay
+        parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._decay = settings.weight_decay
         kernels = kernels_for_muon(model) if settings.optimiser == "muon" else []
         decayed = [name for name, weight in parameters.items() if weight.ndim > 1 and name not in kernels]
         free = [name for name, weight in parameters.items() if weight.ndim <= 1]

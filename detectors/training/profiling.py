@@ -1,4 +1,6 @@
-"""Measures a few steps of a training: where their time goes, and how much of a GPU's memory they take."""
+"""Measures a few steps of a training: where their time goes,
+and how much of a GPU's memory they take.
+"""
 
 from __future__ import annotations
 
@@ -23,10 +25,13 @@ MATRIX_SIDE = {"cpu": 2048, "cuda": 8192}
 
 
 class StepTimes(BaseModel):
-    """Milliseconds for one step of one worker. `total` is timed alone, and the others under the profiler.
+    """Milliseconds for one step of one worker.
 
-    `device` is the time in kernels, and `host` the rest of the time that it takes to start them. On a GPU they overlap.
-    `parts` split the time on the host's clock, and are empty when the step is one graph.
+    `total` is timed alone, and the others under the profiler.
+
+    `device` is the time in kernels, and `host` the rest of the time that it takes to start them. On
+    a GPU they overlap. `parts` split the time on the host's clock, and are empty when the step is
+    one graph.
     """
 
     total: float
@@ -66,7 +71,9 @@ def peak_gflops(hardware: Hardware) -> float:
 
 
 def memory_share(trainer: Trainer) -> float:
-    """The share of its GPU that this process needs for the training, if nothing else is using that GPU."""
+    """The share of its GPU that this process needs for the training,
+    if nothing else is using that GPU.
+    """
     for epoch in phases(trainer):
         list(islice(_endless(trainer, epoch), WARM_UP_STEPS))
     trainer.detect(islice(trainer.data.held_out("val"), 1))

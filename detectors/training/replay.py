@@ -1,4 +1,6 @@
-"""Replays a training step as one CUDA graph, once that graph has given the same result as the step run eagerly."""
+"""Replays a training step as one CUDA graph,
+once that graph has given the same result as the step run eagerly.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +16,9 @@ from detectors.training.drawing import Step
 from detectors.training.ranks import Ranks
 
 TOLERANCE, NOISE_MARGIN = 0.05, 3
-"""A replay may be off by this share of the step's change, plus this many times what two eager runs differ by."""
+"""A replay may be off by this share of the step's change,
+plus this many times what two eager runs differ by.
+"""
 
 Losses = Mapping[str, Tensor]
 
@@ -23,7 +27,7 @@ class Graphs(Protocol):
     """A way to record a call's tensor operations, and to repeat them on the same memory."""
 
     def rehearsal(self) -> AbstractContextManager[None]:
-        """For running the call eagerly before it is captured."""
+        """A context for running a call eagerly before it is captured."""
 
     def capture(self, call: Callable[[], Losses]) -> Callable[[], Losses]:
         """A function that repeats the call. Capturing may or may not run it."""
@@ -40,7 +44,8 @@ class CudaGraphs:
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
-        # cuBLAS and cuDNN set themselves up for each stream on first use, which a capture must not include.
+        # cuBLAS and cuDNN set themselves up for each stream on first use, which a capture must not
+        # include.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             yield
@@ -51,7 +56,8 @@ class CudaGraphs:
         try:
             # Other threads go on pinning memory, which only "thread_local" allows.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-                # torch then refuses to wait for the device. If CUDA refused, the capture could not end cleanly.
+                # torch then refuses to wait for the device. If CUDA refused, the capture could not
+                # end cleanly.
                 with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
                     torch.cuda.set_sync_debug_mode("error")
                 try:
@@ -59,7 +65,8 @@ class CudaGraphs:
                 finally:
                     torch.cuda.set_sync_debug_mode(mode)
         except RuntimeError:
-            # A capture that CUDA broke off leaves its stream current, and the random generator set for capturing.
+            # A capture that CUDA broke off leaves its stream current, and the random generator set
+            # for capturing.
             torch.cuda.set_stream(stream)
             with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
                 torch.zeros(1, device="cuda")
@@ -93,9 +100,10 @@ class _Captured(NamedTuple):
 class Replayer:
     """Runs `learn`, which changes `state` in place and nothing else.
 
-    The first step of each kind runs eagerly. The second runs both ways from the same state, on a graph that was
-    captured from the first step's input, so a value that got frozen into the graph shows. Later ones only replay.
-    After a failure on any rank, every rank goes on eagerly, and `failure` says why.
+    The first step of each kind runs eagerly. The second runs both ways from the same state, on a
+    graph that was captured from the first step's input, so a value that got frozen into the graph
+    shows. Later ones only replay. After a failure on any rank, every rank goes on eagerly, and
+    `failure` says why.
     """
 
     def __init__(self, learn: Callable[[Step], Losses], state: Sequence[Tensor], graphs: Graphs, ranks: Ranks) -> None:
@@ -111,7 +119,11 @@ class Replayer:
         self.replays = 0
 
     def __call__(self, step: Step, mode: Hashable) -> Losses:
-        """`mode` is whatever else decides which operations `learn` runs. The losses last until the next call."""
+        """Takes a step, by replaying its graph if there is one.
+
+        `mode` is whatever else decides which operations `learn` runs. The losses last until the
+        next call.
+        """
         kind = mode, step.canvas, step.batch, *(tensor.shape for tensor in step.tensors.values())
         if kind in self._checked and kind not in self._captured and not self.failure:
             before = self._snapshot()
@@ -177,9 +189,11 @@ class Replayer:
 
 
 def _agree(replayed: Tensor, eager: Tensor, eager_again: Tensor, before: Tensor | float) -> bool:
-    """A GPU adds in no fixed order, so two eager runs of one step differ too, and by as much is allowed.
+    """A GPU adds in no fixed order, so two eager runs of one step differ too,
+    and by as much is allowed.
 
-    A training that has diverged is no fault of the graph's, and is reported at the end of its epoch.
+    A training that has diverged is no fault of the graph's, and is reported at the end of its
+    epoch.
     """
     error, noise, change = ((eager - other).double().norm() for other in (replayed, eager_again, before))
     return bool(error <= TOLERANCE * change + NOISE_MARGIN * noise) or not change.isfinite()

@@ -28,9 +28,12 @@ class Optimisation(BaseModel):
     ema: float = Field(ge=0, le=1)
     tiny_boxes: bool
     nms_iou: float = Field(gt=0, le=1)
+    loss: Annotated[str | None, Auto] = None
 
     def lr_for(self, start: float, end: float) -> float:
-        """The learning rate of the step that runs from epoch `start` to epoch `end`, both fractional."""
+        """The learning rate of the step that runs from epoch `start`
+        to epoch `end`, both fractional.
+        """
         warmed = min(end / self.warmup_epochs, 1.0) if self.warmup_epochs else 1.0
         decayed = max(start / self.epochs - self.hold, 0.0) / (1 - self.hold)
         left = 1 - decayed if self.decay == "linear" else (1 + math.cos(math.pi * decayed)) / 2
@@ -38,5 +41,7 @@ class Optimisation(BaseModel):
 
 
 def recent_weight(start: float, end: float, span: float) -> float:
-    """The weight of the step from `start` to `end` in an average over the last `span` share of all steps so far."""
+    """The weight of the step from `start` to `end`
+    in an average over the last `span` share of all steps so far.
+    """
     return min((end - start) / (span * end), 1.0) if span else 1.0

@@ -14,7 +14,10 @@ SMALLEST_CLASS, CLASS_RATIO = 1024, 4
 
 
 def size_class(rows: int) -> int:
-    """The length that a table is padded to. Each new length costs a GPU one more capture, so they are far apart."""
+    """The length that a table is padded to.
+
+    Each new length costs a GPU one more capture, so they are far apart.
+    """
     size = SMALLEST_CLASS
     while size < rows:
         size *= CLASS_RATIO
@@ -26,7 +29,10 @@ def own_views(samples: Samples, ranks: Ranks) -> Views:
 
 
 def step_tables(samples: Samples, head: Head, tiny_boxes: bool, ranks: Ranks) -> dict[str, Array]:
-    """This rank's share. Each rank lists the others' candidates too, so all choose one size class with no exchange."""
+    """This rank's share.
+
+    Each rank lists the others' candidates too, so all choose one size class with no exchange.
+    """
     views, (steps, batch) = own_views(samples, ranks), samples.views.gain.shape
     step, place = np.divmod(samples.owners, batch)
     image, rank = np.divmod(place, ranks.size)
@@ -42,15 +48,17 @@ def step_tables(samples: Samples, head: Head, tiny_boxes: bool, ranks: Ranks) ->
 
 
 def _taught_cells(samples: Samples, levels: int, ranks: Ranks) -> Array:
-    """(steps, images, cells): false for the cells that might answer for something in an ignored region."""
+    """(steps, images, cells):
+    0 for the cells that might answer for something in an ignored region.
+    """
     grids, (steps, batch) = square_grids(samples.canvas.side, levels), samples.views.gain.shape
     step, place = np.divmod(samples.truth.ignored[:, 4].astype(np.int64), batch)
     image, rank = np.divmod(place, ranks.size)
     own = np.flatnonzero(rank == ranks.rank)
     pairs = candidate_pairs(samples.truth.ignored[own, :4], grids, tiny_boxes=True)
     cells = sum(grid.height * grid.width for grid in grids)
-    taught = np.ones((steps, len(range(ranks.rank, batch, ranks.size)), cells), bool)
-    taught[step[own][pairs.box], image[own][pairs.box], pairs.cell] = False
+    taught = np.ones((steps, len(range(ranks.rank, batch, ranks.size)), cells), np.float32)
+    taught[step[own][pairs.box], image[own][pairs.box], pairs.cell] = 0
     return taught
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from itertools import islice
+from contextlib import AbstractContextManager, closing, contextmanager
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
@@ -21,11 +21,16 @@ from detectors.training.history import EpochRecord
 from detectors.training.learner import Learner
 from detectors.training.replay import Losses
 
+MEASURED_PIXELS = 256 * 64**2
 TRIAL_BATCHES, FREEZING_TOLERANCE = 3, 1.05
 
 
 class Trainer:
-    """With `choose_best` the result is the epoch with the best validation mAP50:95, and otherwise the last."""
+    """Trains a model epoch by epoch, and validates it.
+
+    With `choose_best` the result is the epoch with the best validation mAP50:95, and otherwise the
+    last.
+    """
 
     def __init__(self, learner: Learner, data: Source, choose_best: bool, seed: int = 0) -> None:
         self.learner, self.data, self.choose_best, self._seed = learner, data, choose_best, seed
@@ -55,14 +60,15 @@ class Trainer:
             )
             self.history.append(record)
             if self.choose_best and self.chosen() is record:
-                self._best = copy.deepcopy(self.learner.average.state_dict())
+                self._best = copy.deepcopy(self.learner.ema.state_dict())
             yield record
 
     def steps(self, epoch: int, may_freeze: bool = True) -> Iterator[Losses]:
         """Takes the epoch's steps, and yields after each."""
         # For the layers that draw: stochastic depth, and a two-stage head's samples.
         torch.manual_seed(hash((self._seed, epoch, self.learner.ranks.rank)))
-        # Whole chips are mostly background. Their statistics would upset weights that were learned on crops.
+        # Whole chips are mostly background. Their statistics would upset weights that were learned
+        # on crops.
         self.learner.freeze_statistics(may_freeze and self.data.follows_crops(epoch))
         marks = self._marks(epoch)
         schedule = self.learner.schedule(marks)
@@ -74,10 +80,23 @@ class Trainer:
                 self.progress = marks[number + 1]
                 yield losses
 
-    def _freezing_is_harmless(self, epoch: int) -> bool:
-        """Whether the running statistics serve the epoch's first batches about as well as their own do.
+    def _measure_statistics(self, epoch: int) -> None:
+        """Sets batch norm's running statistics from the final weights on many
+        of this epoch's crops.
 
-        After a few steps on small batches they lag far behind the weights, and can raise the loss a thousandfold.
+        A running average lags behind the weights, and small batches hide the variance between
+        images.
+        """
+        with self._fitting_a_batch(epoch), closing(self.feed.steps(epoch)) as steps:
+            first = next(steps)
+            count = MEASURED_PIXELS * self.learner.ranks.size // (first.batch * first.canvas.side**2)
+            self.learner.measure_statistics(chain([first], islice(steps, max(count - 1, 0))))
+
+    def _freezing_is_harmless(self, epoch: int) -> bool:
+        """Whether the running statistics serve the epoch's first batches about
+        as well as their own do.
+
+        Early in a training they may not, and freezing would then multiply the loss.
         """
         torch.manual_seed(hash((self._seed, epoch, self.learner.ranks.rank)))
         with self._fitting_a_batch(epoch):
@@ -99,7 +118,10 @@ class Trainer:
 
     def _train(self, epoch: int) -> dict[str, float]:
         sums: dict[str, Tensor] = {}
-        for losses in self.steps(epoch, self.data.follows_crops(epoch) and self._freezing_is_harmless(epoch)):
+        on_whole_chips = self.data.follows_crops(epoch)
+        if on_whole_chips and not self.data.follows_crops(epoch - 1):
+            self._measure_statistics(epoch - 1)
+        for losses in self.steps(epoch, on_whole_chips and self._freezing_is_harmless(epoch)):
             sums = {name: loss + sums.get(name, 0) for name, loss in losses.items()}
         means = self.learner.ranks.sum(torch.stack(list(sums.values()))) / self.data.steps(epoch)
         if not all(self.learner.ranks.gather(bool(means.isfinite().all()) and self.learner.is_finite())):
@@ -111,7 +133,10 @@ class Trainer:
         return dict(zip(sums, means.tolist(), strict=True))
 
     def evaluate(self, split: str, confidence: float | None = None) -> Metrics:
-        """Scores the averaged weights. Each rank detects in its share of the images, and all get the result."""
+        """Scores the averaged weights.
+
+        Each rank detects in its share of the images, and all get the result.
+        """
         shares = self.learner.ranks.gather(self.detect(self.data.held_out(split)))
         everyone = {index: pair for share in shares for index, pair in share.items()}
         truths, detections = zip(*(everyone[index] for index in sorted(everyone)), strict=True)
@@ -120,7 +145,7 @@ class Trainer:
     def detect(self, batches: Iterable[HeldOutBatch]) -> dict[int, tuple[Truth, Detections]]:
         """Each image's objects and the averaged weights' detections, by its place in its split."""
         hardware, nms_iou = self.learner.hardware, self.learner.settings.nms_iou
-        model = hardware.place(self.learner.average.folded())
+        model = hardware.place(self.learner.ema.folded())
         results: dict[int, tuple[Truth, Detections]] = {}
         for batch in batches:
             with _fitting_in_memory("data.tile"):
@@ -135,11 +160,13 @@ class Trainer:
         return self.history[-1]
 
     def conclude(self) -> Metrics:
-        """Puts the chosen weights in `learner.average`, and scores them on images that did not choose them."""
+        """Puts the chosen weights in `learner.ema`,
+        and scores them on images that did not choose them.
+        """
         validation = self.chosen().metrics
         if not self.choose_best:
             return validation
-        self.learner.average.load_state_dict(self._best)
+        self.learner.ema.load_state_dict(self._best)
         return self.evaluate("test", validation.confidence)
 
     def checkpoint(self) -> Checkpoint:

@@ -29,7 +29,7 @@ spec:
         serviceAccountName: satdet
         containers:
           - name: ray-head
-            image: &image satdet:0.5.0
+            image: &image satdet:0.6.0
             envFrom: &settings [{configMapRef: {name: satdet}}]
             resources:
               requests: {cpu: "4", memory: 16Gi}

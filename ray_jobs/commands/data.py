@@ -42,9 +42,9 @@ def prepare(
     """Build a data set from imagery and labels, and print its statistics."""
     from data_io import storage
     from data_io.preparation.prepare import CONTACT_SHEET
+    from ray_jobs.cluster.resources import cluster_address
     from ray_jobs.datasets import prepare_dataset
     from ray_jobs.experiment import load_data_settings
-    from ray_jobs.machines import cluster_address
     from ray_jobs.terminal import messages, results, say, show_dataset
 
     data_settings = load_data_settings(settings or ())

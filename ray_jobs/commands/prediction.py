@@ -78,7 +78,9 @@ def evaluate(
     home: HomeOption = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score weights on whole scenes, and draw curves, a confusion matrix, and true, false and missed boxes."""
+    """Score weights on whole scenes, and draw curves, a confusion matrix,
+    and true, false and missed boxes.
+    """
     from ray_jobs.experiment import load_data_settings
 
     given = [argument for argument in arguments if re.match(r"[\w.]+=", argument)]

@@ -18,9 +18,9 @@ def submit(
     ] = "http://127.0.0.1:8265",
     wait: Annotated[bool, typer.Option(help="Follow the job's log, and exit with its code.")] = True,
 ) -> None:
-    """Run a command on a Ray cluster, with this code and your YAML files."""
+    """Run a command on a Ray cluster, with this code and your YAML and Python files."""
     from detectors.errors import InputError
-    from ray_jobs.submission import REMOTE_COMMANDS, check_job, send_job
+    from ray_jobs.commands.submission import REMOTE_COMMANDS, check_job, send_job
 
     name, *arguments = command
     if name not in REMOTE_COMMANDS:

@@ -19,7 +19,10 @@ def sweep(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the trials, with what is done.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train variants over seeds on Ray Tune, and report. The same command trains only what is missing."""
+    """Train variants over seeds on Ray Tune, and report.
+
+    The same command trains only what is missing.
+    """
     from ray_jobs.sweeps.definition import load_sweep
 
     definition = load_sweep(sweep, settings or ())
@@ -45,9 +48,9 @@ def report(
 ) -> None:
     """Write a sweep's tables and plots again, from whatever has finished."""
     from data_io import storage
-    from ray_jobs.reports.files import write_report
-    from ray_jobs.reports.rows import read_rows
-    from ray_jobs.runs import Folder
+    from ray_jobs.store.runs import Folder
+    from ray_jobs.sweeps.reports.files import write_report
+    from ray_jobs.sweeps.reports.rows import read_rows
 
     folder = Folder(storage.locate(sweep))
     write_report(folder)
@@ -58,11 +61,11 @@ def report(
 
 
 def _show_report(uri: str) -> None:
-    from ray_jobs.reports.files import FILES
-    from ray_jobs.reports.rows import read_rows
-    from ray_jobs.reports.tables import tables
-    from ray_jobs.runs import Folder
+    from ray_jobs.store.runs import Folder
     from ray_jobs.sweeps.records import read_probes, read_sweep
+    from ray_jobs.sweeps.reports.files import FILES
+    from ray_jobs.sweeps.reports.rows import read_rows
+    from ray_jobs.sweeps.reports.tables import tables
     from ray_jobs.terminal import results, say, show_table
     from ray_jobs.tracking import where_to_compare
 

@@ -18,11 +18,12 @@ from data_io.findings import AIRGLOW_KM, Finding, listed
 from data_io.ownership import is_own_picture, require_replaceable, write_output
 from data_io.scenes.opening import find_imagery
 from detectors.errors import InputError
-from ray_jobs.machines import cluster_address
+from detectors.source_text import PACKAGES
+from ray_jobs.cluster.resources import cluster_address
 from ray_jobs.prediction.journal import Journal
 from ray_jobs.prediction.overlaps import repeated_objects
-from ray_jobs.prediction.survey import Survey, Surveyor, survey_on_cluster
-from ray_jobs.scan import load_weights, weights_file
+from ray_jobs.prediction.predictor import load_weights, weights_file
+from ray_jobs.prediction.scenes import PredictionJob, PredictionSettings
 from ray_jobs.terminal import say, track
 
 PICTURE_ENDING = ".detections.png"
@@ -31,9 +32,13 @@ WAVE_NAME = re.compile(r"wave|^a?gws?$", re.I)
 
 
 class Summary(BaseModel):
-    """`scenes` counts those that were searched. `failed` and `skipped` give the reason for each other one.
+    """The outcome of `predict`.
 
-    `repeated` counts the detections that were left out because an overlapping scene has the same object.
+    `scenes` counts those that were searched. `failed` and `skipped` give the reason for each other
+    one.
+
+    `repeated` counts the detections that were left out because an overlapping scene has the same
+    object.
     """
 
     scenes: int
@@ -66,7 +71,8 @@ def predict_files(
         raise InputError("--ids needs an --out that is another .json file.")
     picture = out[: -len(suffix)] + PICTURE_ENDING
     require_replaceable(out, writers.BEGINNINGS[suffix].match)
-    # Beside satdet's own output it is satdet's too, though a release before 0.5.0 will not have marked it.
+    # Beside satdet's own output it is satdet's too, though a release before 0.5.0 will not have
+    # marked it.
     require_replaceable(picture, lambda head: is_own_picture(head) or storage.exists(out))
     uris = [uri for uri in find_imagery(scenes) if not uri.endswith(PICTURE_ENDING)]
     if not uris:
@@ -79,11 +85,11 @@ def predict_files(
     side = PICTURE_SIDE // (1 if len(uris) == 1 else 2 if len(uris) <= 4 else 3)
     pictured = dict.fromkeys(uris[:PICTURED_SCENES], side)
     height_km = AIRGLOW_KM if height_km is None else height_km
-    survey = Survey(loaded, confidence, measured, height_km, dark, pictured, pixel_size)
+    options = PredictionSettings(loaded, confidence, measured, height_km, dark, pictured, pixel_size)
 
-    settings = storage.describe(source), confidence, measured, height_km, dark, pixel_size, code_digest(__name__)
+    settings = storage.describe(source), confidence, measured, height_km, dark, pixel_size, code_digest(*PACKAGES)
     journal = Journal(storage.join(storage.parent(out), f".satdet-{digest(storage.name(out))}"), digest(settings), uris)
-    findings = _search(survey, uris, journal)
+    findings = _search(options, uris, journal)
     failed = {finding.scene: finding.problem for finding in findings if finding.problem}
     if len(failed) == len(findings):
         others = f" The other {len(failed) - 1:,} scene(s) failed too." if len(failed) > 1 else ""
@@ -101,17 +107,15 @@ def predict_files(
         for finding in read
         for found in listed(journal.objects(finding.scene), classes, repeats.get(finding.scene, ()))
     )
-    if suffix == ".csv":
-        write_output(out, writers.to_csv(objects, any(finding.on_map for finding in read), bool(measured)))
-    else:
-        write_output(out, writers.to_coco(objects, coco_ids) if suffix == ".json" else writers.to_geojson(objects))
+    mapped = any(finding.on_map for finding in read)
+    write_output(out, writers.formatted(suffix, objects, coco_ids, mapped, bool(measured)))
     drawn = (journal.picture(uri) for uri in pictured if uri not in failed)
     if panels := [Image.open(io.BytesIO(data)) for data in drawn if data]:
         storage.write_bytes(picture, pictures.sheet(panels, classes))
     if not failed:
         journal.remove()
     repeated = sum(map(len, repeats.values()))
-    _explain(findings, survey, suffix, repeated)
+    _explain(findings, options, suffix, repeated)
     skipped = {finding.scene: finding.skipped for finding in findings if finding.skipped}
     return Summary(
         scenes=len(findings) - len(failed) - len(skipped),
@@ -136,23 +140,30 @@ def wave_classes(
     return chosen
 
 
-def _search(survey: Survey, uris: Sequence[str], journal: Journal) -> list[Finding]:
-    """Every scene's finding: from an earlier attempt if nothing has changed since, and otherwise new."""
+def _search(options: PredictionSettings, uris: Sequence[str], journal: Journal) -> list[Finding]:
+    """Every scene's finding:
+    from an earlier attempt if nothing has changed since, and otherwise new.
+    """
     if journal.findings:
         say(f"Resuming: {len(journal.findings):,} of {len(uris):,} scenes are done.")
     if pending := [uri for uri in uris if uri not in journal.findings]:
-        fresh = survey_on_cluster(survey, pending) if cluster_address() else Surveyor(survey).search(pending)
+        if cluster_address():
+            from ray_jobs.prediction.ray_data import predict_on_cluster
+
+            fresh = predict_on_cluster(options, pending)
+        else:
+            fresh = PredictionJob(options).search(pending)
         journal.record(track(fresh, "Predicting", len(pending)))
     return [journal.findings[uri] for uri in uris]
 
 
-def _explain(findings: Sequence[Finding], survey: Survey, suffix: str, repeated: int) -> None:
+def _explain(findings: Sequence[Finding], options: PredictionSettings, suffix: str, repeated: int) -> None:
     notices = defaultdict(list)
     for finding in (finding for finding in findings if not (finding.problem or finding.skipped)):
         own = [f"had their {change} to match the training's" for change in finding.changes]
         if not finding.on_map and suffix != ".json":
             own.append("have no CRS or geolocation that places them on the Earth: their boxes are in pixels")
-        if finding.grounded and survey.height_km:
+        if finding.grounded and options.height_km:
             own.append("have no view angles: their waves are at ground level")
         for notice in own:
             notices[notice].append(finding.scene)

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -15,7 +14,7 @@ from pydantic import BaseModel
 from data_io import storage, thumbnails
 from data_io.dataset import Dataset
 from data_io.digests import digest
-from data_io.labels.source import FRACTIONS, Dropped, LabelledImage, Source, read_all
+from data_io.labels.source import FRACTIONS, LabelledImage, Source, Tally, read_all
 from data_io.ownership import is_own_picture, require_replaceable
 from data_io.preparation.prepare import read_labelled
 from data_io.preparation.truth import clean_boxes, labelled_area, settle_frames
@@ -27,33 +26,16 @@ from detectors.errors import InputError, validating
 from detectors.evaluation import matching
 from detectors.evaluation.metrics import Metrics, score_with_curves
 from detectors.inference.detect import SCORING_CONFIDENCE
-from detectors.structures import Array, Detections, Truth, Window
+from detectors.structures import Array, Detections, Window
 from ray_jobs.datasets import find_or_prepare
-from ray_jobs.home import Home
-from ray_jobs.runs import Run
-from ray_jobs.scan import Predictor, Tiles, weights_file
+from ray_jobs.prediction.pictures import FILES, LabelledScene, Scored, write_pictures
+from ray_jobs.prediction.predictor import Predictor, Tiles, weights_file
+from ray_jobs.store.home import Home
+from ray_jobs.store.runs import Run
 from ray_jobs.terminal import say, track
 
 SHAPING_KEYS = ("classes", "max_side", "split_seed")
 RECORD_BEGINNING = re.compile(rb'{\n "metrics": {\n  "map50": .*\n  "map75": ')
-
-
-@dataclass(frozen=True)
-class LabelledScene:
-    uri: str
-    area: Window
-    truth: Truth
-
-
-@dataclass(frozen=True)
-class Scored:
-    """One set of weights. `confident` holds each scene's detections at the weights' own confidence."""
-
-    name: str
-    weights: str
-    metrics: Metrics
-    curves: dict[str, Array]
-    confident: list[Detections]
 
 
 class Entry(BaseModel):
@@ -63,7 +45,9 @@ class Entry(BaseModel):
 
 
 class Evaluation(BaseModel):
-    """`metrics` are the first weights'. `out` is the folder of the pictures.
+    """The outcome of `evaluate`.
+
+    `metrics` are the first weights'. `out` is the folder of the pictures.
 
     `seen` counts the scenes that were left out, because some of the weights were trained on them.
     """
@@ -85,9 +69,11 @@ def evaluate(
     home: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
-    """`split` is by default the test split if there is one, or else validation. `all` takes every scene."""
-    from ray_jobs.prediction.pictures import FILES, write_pictures
+    """Scores weights on whole scenes, and draws the pictures.
 
+    `split` is by default the test split if there is one, or else validation. `all` takes every
+    scene.
+    """
     files, place, uri = [weights_file(each) for each in weights], Home.at(home), storage.locate(data)
     predictors = [Predictor.load(file) for file in files]
     source, applied, split = _read_split(uri, settings or _training_settings(predictors), split, place)
@@ -144,7 +130,9 @@ def titles(files: Sequence[str]) -> list[str]:
 
 
 def _training_settings(predictors: Sequence[Predictor]) -> DataSettings:
-    """They decide the splits and the classes. With others, scenes that the weights learned from could be scored."""
+    """The data settings that the weights were trained with,
+    which decide the splits and the classes.
+    """
     first, *others = (
         {key: value for key, value in each.header.data.items() if key in SHAPING_KEYS}
         | {"variable": each.preprocessing.variable}
@@ -157,7 +145,10 @@ def _training_settings(predictors: Sequence[Predictor]) -> DataSettings:
 
 
 def _read_split(uri: str, settings: DataSettings, split: str | None, home: Home) -> tuple[Source, DataSettings, str]:
-    """The labels come from the source, whole. Which scenes are in a split comes from the prepared data set."""
+    """The labels come from the source, whole.
+
+    Which scenes are in a split comes from the prepared data set.
+    """
     dataset = Dataset.find(uri) or (None if split == "all" else find_or_prepare(uri, settings, home, on_cluster=False))
     if dataset:
         uri, settings = dataset.manifest.source, dataset.manifest.settings
@@ -180,7 +171,9 @@ def _extent(variable: str | None, uri: str) -> Window:
 
 
 def _seen(source: Source, settings: DataSettings, files: Sequence[str], predictors: Sequence[Predictor]) -> list[int]:
-    """The numbers of the images that any of the weights were trained on, so that all are scored on the same ones."""
+    """The numbers of the images that any of the weights were trained on,
+    so that all are scored on the same ones.
+    """
     seen, drawn = set[int](), dict[str, Array]()
     for file, predictor in zip(files, predictors, strict=True):
         if predictor.trained_on is None:
@@ -209,5 +202,5 @@ def _tiles(
 ) -> Tiles:
     with open_scene(image.file.uri, settings.variable) as scene:
         area = labelled_area(scene.extent, image)
-        seen.append(LabelledScene(scene.uri, area, clean_boxes(image, area, classes, settings, Dropped(), Dropped())))
+        seen.append(LabelledScene(scene.uri, area, clean_boxes(image, area, classes, settings, Tally(), Tally())))
         yield from predictor.tiles(scene, area)

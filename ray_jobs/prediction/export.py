@@ -9,9 +9,9 @@ from data_io.ownership import require_replaceable, write_output
 from data_io.scenes.opening import find_imagery, open_scene
 from detectors.errors import InputError
 from detectors.hardware import Hardware
-from detectors.inference.portable import to_onnx
-from ray_jobs.runs import Run
-from ray_jobs.scan import Predictor, load_weights, weights_file
+from detectors.inference.onnx import to_onnx
+from ray_jobs.prediction.predictor import Predictor, load_weights, weights_file
+from ray_jobs.store.runs import Run
 
 CHECKED_WINDOWS = 3
 METADATA_ENTRY = b"\n\x06satdet\x12"
@@ -19,7 +19,9 @@ METADATA_ENTRY = b"\n\x06satdet\x12"
 
 
 def export_onnx(weights: str, scene: str | None, out: str) -> dict[str, object]:
-    """The parity check uses `scene`, or else an image of the source that the weights were trained on."""
+    """The parity check uses `scene`,
+    or else an image of the source that the weights were trained on.
+    """
     out = storage.locate(out)
     if storage.suffix(out) != ".onnx":
         raise InputError(f"--out must end in .onnx, not {storage.name(out)}.")

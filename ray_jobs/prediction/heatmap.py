@@ -1,4 +1,6 @@
-"""The `heatmap` command: a scene beside each network's feature response (the DCFF paper's Figure 13)."""
+"""The `heatmap` command:
+a scene beside each network's feature response (the DCFF paper's Figure 13).
+"""
 
 from __future__ import annotations
 
@@ -13,10 +15,10 @@ from data_io.ownership import is_own_picture, require_replaceable, write_output
 from data_io.scenes.opening import open_scene
 from detectors.errors import InputError
 from detectors.hardware import Hardware
-from detectors.inference.response import feature_response
+from detectors.inference.heatmap import feature_response
 from detectors.structures import Array, Truth
 from ray_jobs.prediction.evaluation import titles
-from ray_jobs.scan import Predictor, weights_file
+from ray_jobs.prediction.predictor import Predictor, weights_file
 
 SIDE = 900
 SHADE = 0.55
@@ -43,9 +45,8 @@ def _response(predictor: Predictor, location: str) -> tuple[Image.Image, Array]:
     with open_scene(location, preprocessing.variable) as scene:
         overview = pictures.Overview(scene.extent, SIDE)
         heat = np.zeros(overview.image.size[::-1], np.float32)
-        for tile in predictor.tiles(scene):
+        for tile in predictor.drawn(predictor.tiles(scene), overview):
             window, pixels = tile.in_scene, tile.pixels
-            overview.add(window, pictures.as_image(pixels, preprocessing.stretch))
             images, [extent] = preprocessing.framed([pixels], tile.side)
             own = extent.of(feature_response(model, predictor.hardware.network_input(images, model.device)))
             place = overview.place(window)

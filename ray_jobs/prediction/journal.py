@@ -1,4 +1,6 @@
-"""Where `predict` keeps finished scenes: it resumes from there, and holds one scene's detections at a time."""
+"""Where `predict` keeps finished scenes: it resumes from there,
+and holds one scene's detections at a time.
+"""
 
 from __future__ import annotations
 
@@ -25,9 +27,12 @@ INDEX = "findings.json"
 
 
 class Journal:
-    """A folder of zip files, each with a few scenes and named by its checksum. A damaged one's scenes are done again.
+    """A folder of zip files, each with a few scenes and named by its checksum.
 
-    `settings` is a hash of all that shapes a finding but the scene. `counts` are the scenes' detections.
+    A damaged one's scenes are done again.
+
+    `settings` is a hash of all that shapes a finding but the scene. `counts` are the scenes'
+    detections.
     """
 
     def __init__(self, folder: str, settings: str, uris: Sequence[str]) -> None:

@@ -34,7 +34,7 @@ class _Side(NamedTuple):
 def repeated_objects(
     findings: Sequence[Finding], objects: Callable[[str], Array], variable: str | None
 ) -> dict[str, set[int]]:
-    """For each scene, the rows of its `objects` that another scene shows better."""
+    """The rows of each scene's `objects` that another scene shows better."""
     repeats, opened = defaultdict[str, set[int]](set), partial(open_scene, variable=variable)
     for one, other in _same_acquisitions(findings, opened):
         tables = objects(one), objects(other)
@@ -69,7 +69,10 @@ def _same_acquisitions(findings: Sequence[Finding], opened: Callable[[str], Any]
 
 
 def _correlations(textures: Array) -> Array:
-    """Between each two of (scenes, patches, n) values, where both are valid. Blank ground shows no difference."""
+    """The correlation between each two textures (scenes, patches, n), where both are valid.
+
+    Two blank ones count as equal.
+    """
     values = np.ma.masked_invalid(textures)
     # Each patch counts the same. Otherwise a few bold structures, which never move, would decide.
     spread = np.ma.masked_less_equal(values.std(axis=2, keepdims=True), 1e-9 * np.abs(values.filled(0)).max())
@@ -80,7 +83,9 @@ def _correlations(textures: Array) -> Array:
 
 
 def _losers(first: _Side, second: _Side) -> tuple[Array, Array]:
-    """Of each pair, a box that its scene's edge cuts gives way, and otherwise the one with the lower score.
+    """The rows to drop from each scene.
+
+    A box that its scene's edge cuts gives way, and otherwise the lower score does.
 
     Boxes are compared in the first scene's pixels, by the part that both scenes can see.
     """

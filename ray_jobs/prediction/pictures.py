@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
@@ -13,12 +14,33 @@ from data_io.scenes.opening import open_scene
 from data_io.tiling import tiles
 from detectors import boxes as box_ops
 from detectors.evaluation import matching
-from detectors.structures import Truth, Window
-from ray_jobs.prediction.evaluation import LabelledScene, Scored
+from detectors.evaluation.metrics import Metrics
+from detectors.structures import Array, Detections, Truth, Window
 
 FILES = ("curves.png", "confusion.png", "boxes.png")
 OUTCOMES = {"true": "#2bff4f", "false": "#3d8bff", "missed": "#ff2b2b"}
 PICTURED_SCENES, MAX_PANELS = 6, 12
+
+
+@dataclass(frozen=True)
+class LabelledScene:
+    uri: str
+    area: Window
+    truth: Truth
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One set of weights.
+
+    `confident` holds each scene's detections at the weights' own confidence.
+    """
+
+    name: str
+    weights: str
+    metrics: Metrics
+    curves: dict[str, Array]
+    confident: list[Detections]
 
 
 def write_pictures(
@@ -34,7 +56,10 @@ def write_pictures(
 
 
 def _curves(scored: Sequence[Scored]) -> bytes:
-    """Precision against recall at IoU 0.5, a panel for each class. The dot is the weights' own confidence."""
+    """Precision against recall at IoU 0.5, a panel for each class.
+
+    The dot is the weights' own confidence.
+    """
     names = list(scored[0].curves)[:MAX_PANELS]
     columns = min(len(names), 4)
     rows = -(-len(names) // columns)
@@ -74,7 +99,10 @@ def _confusion(scored: Sequence[Scored], scenes: Sequence[LabelledScene], classe
 
 
 def _boxes(scored: Sequence[Scored], scenes: Sequence[LabelledScene], preprocessing: Preprocessing) -> bytes:
-    """A row for each scene and a column for each set of weights. A large scene shows its busiest window."""
+    """A row for each scene and a column for each set of weights.
+
+    A large scene shows its busiest window.
+    """
     labelled = np.flatnonzero([len(scene.truth) for scene in scenes])
     panels: list[Image.Image] = []
     for number in pictures.spread(labelled, PICTURED_SCENES):

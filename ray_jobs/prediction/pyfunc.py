@@ -11,8 +11,8 @@ from data_io import storage, writers
 from data_io.findings import AIRGLOW_KM, listed
 from detectors.errors import InputError
 from ray_jobs.prediction.archive import wave_classes
-from ray_jobs.prediction.survey import Survey, Surveyor
-from ray_jobs.scan import load_weights
+from ray_jobs.prediction.predictor import load_weights
+from ray_jobs.prediction.scenes import PredictionJob, PredictionSettings
 
 
 class SceneModel:
@@ -20,16 +20,18 @@ class SceneModel:
         weights = load_weights(path)
         self._classes = weights.header.classes
         waves = wave_classes(self._classes)
-        self._surveyor = Surveyor(Survey(weights, None, waves, AIRGLOW_KM, dark_only=False, pictured={}))
+        self._job = PredictionJob(PredictionSettings(weights, None, waves, AIRGLOW_KM, dark_only=False, pictured={}))
 
     def predict(self, model_input: Any, params: None = None) -> pandas.DataFrame:
-        """From scenes' locations to a row for each detection, with the columns of `predict`'s CSV."""
+        """Takes scenes' locations, and returns a row for each detection
+        with the columns of `predict`'s CSV.
+        """
         rows = []
-        for finding, objects, _ in self._surveyor.search([storage.locate(str(each)) for each in np.ravel(model_input)]):
+        for finding, objects, _ in self._job.search([storage.locate(str(each)) for each in np.ravel(model_input)]):
             if finding.problem:
                 raise InputError(finding.problem)
-            rows += [writers.properties(finding.scene, found) for found in listed(objects, self._classes)]
-        return pandas.DataFrame(rows) if rows else pandas.DataFrame(columns=["scene", "class", "score", *writers.BOX])
+            rows += [(finding.scene, found) for found in listed(objects, self._classes)]
+        return writers.to_frame(rows)
 
 
 def _load_pyfunc(path: str) -> SceneModel:

@@ -19,6 +19,7 @@ from ray_jobs.experiment import (
     KEYS,
     Experiment,
     IdleSettingError,
+    as_list,
     as_written,
     build_experiment,
     flatten,
@@ -28,7 +29,7 @@ from ray_jobs.experiment import (
 )
 
 MAX_TRIALS = 10_000
-VARIED_KEYS = ("model", *(key for key in KEYS if key != "seed"))
+VARIED_KEYS = ("model", *(key for key in KEYS if key not in ("seed", "name")))
 OWN_KEYS = ("seeds", "variants", "per_gpu", "search.trials", "search.winners")
 
 Settings = dict[str, Any]
@@ -36,7 +37,7 @@ Choices = Annotated[list[Any], Field(min_length=1)]
 
 
 def _dotted(section: object) -> object:
-    """`recipe: {epochs: 3}` is `recipe.epochs: 3`."""
+    """Turns `recipe: {epochs: 3}` into `recipe.epochs: 3`."""
     if not isinstance(section, dict):
         return section
     nested = {key: value for key, value in section.items() if key in FILE_KEYS and isinstance(value, dict)}
@@ -84,6 +85,7 @@ class Paper(_Strict):
 class SweepFile(_Strict):
     title: str | None = None
     model: str | None = None
+    imports: Annotated[list[str], BeforeValidator(as_list)] = []
     settings: Annotated[Settings, Dotted] = {}
     variants: dict[str, Annotated[Settings | None, Dotted]] = {}
     grid: Annotated[dict[str, Choices], Dotted] = {}
@@ -102,7 +104,10 @@ class SweepFile(_Strict):
 
 @dataclass(frozen=True)
 class Variant:
-    """`settings` are those that set it apart. The experiment's seed is 0."""
+    """One row of a sweep.
+
+    `settings` are those that set it apart. The experiment's seed is 0.
+    """
 
     name: str
     settings: Settings
@@ -114,7 +119,10 @@ class Variant:
 
 @dataclass
 class Sweep:
-    """The first variant is the baseline. `files` are the locations that the sweep's own file names, as written."""
+    """The first variant is the baseline.
+
+    `files` are the locations that the sweep's own file names, as written.
+    """
 
     name: str
     file: SweepFile
@@ -143,7 +151,9 @@ class Sweep:
         return Variant(name or label(kept) or "baseline", kept, experiment)
 
     def extremes(self) -> list[Variant]:
-        """The variants that take one key of a search to one of its choices, or to an end of its range."""
+        """The variants that take one key of a search to one of its choices,
+        or to an end of its range.
+        """
         space = self.file.search.space if self.file.search else {}
         return [
             self.variant({key: value})
@@ -157,9 +167,15 @@ class Sweep:
         for key in FILE_KEYS:
             written = result.get(key)
             if isinstance(written, str) and (key == "init" or storage.suffix(written) in (".yaml", ".yml")):
-                relative = storage.is_local(written) and not os.path.isabs(os.path.expanduser(written))
-                result[key] = self.files[written] = storage.join(self.folder, written) if relative else written
+                result[key] = self._located(written)
+        if "imports" in result:
+            result["imports"] = [self._located(str(written)) for written in as_list(result["imports"])]
         return result
+
+    def _located(self, written: str) -> str:
+        relative = storage.is_local(written) and not os.path.isabs(os.path.expanduser(written))
+        self.files[written] = storage.join(self.folder, written) if relative else written
+        return self.files[written]
 
 
 def label(settings: Mapping[str, Any]) -> str:
@@ -167,9 +183,15 @@ def label(settings: Mapping[str, Any]) -> str:
 
 
 def load_sweep(sweep: str, settings: Sequence[str] = ()) -> Sweep:
-    """`sweep` is a bundled name or a YAML file. Every cell is checked, and cells that come to the same are one."""
+    """Reads a sweep, and expands it into its variants.
+
+    `sweep` is a bundled name or a YAML file. Every cell is checked, and cells that come to the same
+    are one.
+    """
     given = parse_settings(settings, (*OWN_KEYS, *VARIED_KEYS))
     chosen = given.pop("variants", None)
+    if "imports" in given:  # a search reads them again on its workers, which have another working folder
+        given["imports"] = [storage.locate(str(each)) for each in as_list(given["imports"])]
     content = read_config("sweeps", "sweep", sweep)
     for key in given.keys() & OWN_KEYS:
         section, _, name = key.rpartition(".")
@@ -188,19 +210,20 @@ def load_sweep(sweep: str, settings: Sequence[str] = ()) -> Sweep:
             raise InputError(f"{sweep}: a search varies the model, the recipe and data.resize. Put {key} in a grid.")
     if file.search and (file.grid or file.variants):
         raise InputError(f"{sweep} has a search, and a grid or variants too. Keep one of them.")
-    for row, own in file.variants.items():
-        if both := sorted(file.grid.keys() & (own or {}).keys()):
+    for row, values in file.variants.items():
+        if both := sorted(file.grid.keys() & (values or {}).keys()):
             raise InputError(f"{sweep}: {both[0]} is in the grid, and the variant {row} sets it too. Keep one of them.")
-    for key in sorted(varied & given.keys()):
+    if key := min(varied & given.keys(), default=""):
         raise InputError(f"{key} is what {result.name} varies. Pick rows with variants=[...], or write a sweep file.")
     cells = max(len(file.variants), 1) * math.prod(map(len, file.grid.values()))
     if cells * len(file.seeds) > MAX_TRIALS:
         raise InputError(f"{sweep} has {cells * len(file.seeds):,} trials, and the limit is {MAX_TRIALS:,}.")
-    result.fixed = result.resolved({**({"model": file.model} if file.model else {}), **file.settings}) | given
+    own = {key: value for key, value in file.model_dump(include={"model", "imports"}).items() if value}
+    result.fixed = result.resolved(own | file.settings) | given
 
     _expand(result)
     result.extremes()
-    for key in sorted({*varied, *result.fixed} - result._effective):
+    if key := min({*varied, *result.fixed} - result._effective, default=""):
         raise InputError(f"{key} has no effect on any variant of {result.name}.")
     if chosen is not None:
         _choose(result, chosen if isinstance(chosen, list) else [chosen])

@@ -1,4 +1,6 @@
-"""The driver of a sweep: plans every trial, trains those that are missing, and writes the report."""
+"""The driver of a sweep: plans every trial,
+trains those that are missing, and writes the report.
+"""
 
 from __future__ import annotations
 
@@ -16,16 +18,16 @@ from data_io import storage
 from data_io.digests import digest
 from detectors.errors import RunError
 from ray_jobs.background import polling
-from ray_jobs.monitor import CaptureNotice
-from ray_jobs.planner import Planned, Planner, open_planner
-from ray_jobs.reports.cost import measure_costs
-from ray_jobs.reports.files import write_report
-from ray_jobs.runs import Folder, History, Progress, Result
+from ray_jobs.store.runs import Folder, History, Progress, Result
 from ray_jobs.sweeps.definition import Search, Sweep, Variant
-from ray_jobs.sweeps.records import Contents, Trial, VariantRecord, read_probes, run_of
-from ray_jobs.sweeps.view import SweepView
+from ray_jobs.sweeps.mlflow_view import SweepView
+from ray_jobs.sweeps.records import SweepManifest, Trial, VariantRecord, read_probes, run_of
+from ray_jobs.sweeps.reports.cost import measure_costs
+from ray_jobs.sweeps.reports.files import write_report
 from ray_jobs.terminal import progress_bar, say
 from ray_jobs.tracking import BackgroundTracker
+from ray_jobs.training.planner import Planned, Planner, open_planner
+from ray_jobs.training.progress import CaptureNotice
 
 POLL_SECONDS = 2.0
 
@@ -41,7 +43,10 @@ class TrialStatus(BaseModel):
 
 
 class SweepOutcome(BaseModel):
-    """`sweep` is the folder that holds the report."""
+    """The outcome of `sweep`.
+
+    `sweep` is the folder that holds the report.
+    """
 
     sweep: str
     trials: list[TrialStatus]
@@ -71,8 +76,8 @@ def run_sweep(
             pending = [planned for planned in trials if not planned.run.is_done()]
             say(f"Sweep {folder.name}: {len(trials) - len(pending)} of {len(trials)} trials are done.")
             if pending:
-                from ray_jobs.cluster import connection
-                from ray_jobs.sweeps.scheduling import run_trials
+                from ray_jobs.cluster.connection import connection
+                from ray_jobs.sweeps.ray_tune import run_trials
 
                 ray.enter_context(connection())
                 with _following(grid, pending, tracker, view):
@@ -99,7 +104,9 @@ def _plan(sweep: Sweep, variants: Sequence[Variant], planner: Planner) -> Grid:
 
 
 def _folder(sweep: Sweep, planner: Planner) -> Folder:
-    """Named by its variants' content, so more seeds extend a sweep and any other change starts another."""
+    """Named by its variants' content, so more seeds extend a sweep
+    and any other change starts another.
+    """
     content = [(variant.name, planner.plan(variant.experiment).run.name) for variant in sweep.variants]
     space = sweep.file.search and sweep.file.search.model_dump(include={"space"})
     return planner.home.sweep(f"{re.sub(r'[^A-Za-z0-9_-]', '_', sweep.name)[:60]}-{digest(content, space)[:10]}")
@@ -107,7 +114,7 @@ def _folder(sweep: Sweep, planner: Planner) -> Folder:
 
 def _winners(sweep: Sweep, search: Search, planner: Planner, folder: Folder, ray: ExitStack) -> list[Variant]:
     if len(probes := read_probes(folder)) < search.trials:
-        from ray_jobs.cluster import connection
+        from ray_jobs.cluster.connection import connection
         from ray_jobs.sweeps.search import run_probes
 
         say(f"Searching: {len(probes)} of {search.trials} probes are done.")
@@ -121,7 +128,7 @@ def _winners(sweep: Sweep, search: Search, planner: Planner, folder: Folder, ray
 
 def _record(sweep: Sweep, planner: Planner, folder: Folder, grid: Grid, failures: Mapping[str, str]) -> None:
     """Seeds that an earlier command trained stay in the sweep."""
-    earlier, paper = folder.read(Contents), sweep.file.paper
+    earlier, paper = folder.read(SweepManifest), sweep.file.paper
     storage.clear_leftovers(folder.uri)
     variants = [
         VariantRecord(
@@ -136,7 +143,7 @@ def _record(sweep: Sweep, planner: Planner, folder: Folder, grid: Grid, failures
     for variant in variants:
         others = (trial for trial in before.get(variant.name, ()) if trial.seed not in sweep.file.seeds)
         variant.trials[:0] = [trial for trial in others if run_of(folder, trial.run).read(Result)]
-    contents = Contents(
+    contents = SweepManifest(
         token=earlier.token if earlier else uuid.uuid4().hex,
         name=sweep.name,
         title=sweep.file.title or sweep.name,

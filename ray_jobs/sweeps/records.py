@@ -8,11 +8,14 @@ from pydantic import BaseModel
 
 from data_io import storage
 from detectors.errors import InputError
-from ray_jobs.runs import Folder, Record, Run
+from ray_jobs.store.runs import Folder, Record, Run
 
 
 class Trial(BaseModel):
-    """`failure` is why the last attempt failed."""
+    """One seed of a variant.
+
+    `failure` is why the last attempt failed.
+    """
 
     seed: int
     run: str
@@ -27,8 +30,12 @@ class VariantRecord(BaseModel):
 
 
 class Probe(Record):
-    """One trial of a search: its validation mAP50:95 after the epochs that it was given. `point` is Optuna's."""
+    """One trial of a search: its validation mAP50:95 after the epochs that it was given.
 
+    `point` is Optuna's.
+    """
+
+    FILE = "probe.json"
     point: dict[str, Any]
     settings: dict[str, Any]
     run: str
@@ -37,9 +44,10 @@ class Probe(Record):
     complete: bool
 
 
-class Contents(Record):
+class SweepManifest(Record):
     """The first variant is the baseline. Runs are named, not located, so a home can be moved."""
 
+    FILE = "contents.json"
     token: str
     name: str
     title: str
@@ -49,8 +57,8 @@ class Contents(Record):
     variants: list[VariantRecord]
 
 
-def read_sweep(folder: Folder) -> Contents:
-    if (record := folder.read(Contents)) is None:
+def read_sweep(folder: Folder) -> SweepManifest:
+    if (record := folder.read(SweepManifest)) is None:
         raise InputError(f"{folder.uri} is not a sweep. Pass the folder that `satdet sweep` printed, in HOME/sweeps.")
     return record
 

@@ -1,4 +1,6 @@
-"""An open-ended search: Optuna proposes settings, and ASHA stops the trials that lag on validation."""
+"""An open-ended search: Optuna proposes settings,
+and ASHA stops the trials that lag on validation.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +12,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from ray_jobs.cluster import set_up_worker  # isort: split
+from ray_jobs.cluster.connection import set_up_worker  # isort: split
 
 import optuna
 from ray import tune
@@ -20,27 +22,32 @@ from ray.tune.search.optuna import OptunaSearch
 from data_io import storage
 from detectors.training.history import EpochRecord
 from ray_jobs.background import in_background
-from ray_jobs.claim import Claim
-from ray_jobs.planner import Planner
-from ray_jobs.runs import Folder, History, Run
+from ray_jobs.store.lease import Lease
+from ray_jobs.store.runs import Folder, History, Run
 from ray_jobs.sweeps.definition import Choices, Range, Search, Sweep, label
+from ray_jobs.sweeps.ray_tune import TrialResources, fit, measured_per_gpu
 from ray_jobs.sweeps.records import Probe
-from ray_jobs.sweeps.scheduling import Shape, fit, measured_per_gpu
 from ray_jobs.terminal import say
+from ray_jobs.training.planner import Planner
 
 POLL_SECONDS = 0.5
 FIRST_RUNG, REDUCTION = 0.2, 2
-"""A trial is first judged at this share of its epochs, and at each rung one in REDUCTION goes on."""
+"""A trial is first judged at this share of its epochs,
+and at each rung one in REDUCTION goes on.
+"""
 RANDOM_PROBES = 8
 
 
 def run_probes(sweep: Sweep, search: Search, planner: Planner, folder: Folder, earlier: Sequence[Probe]) -> None:
-    """Adds to the earlier probes until there are `search.trials`. Each leaves a record in the sweep's folder."""
+    """Adds to the earlier probes until there are `search.trials`.
+
+    Each leaves a record in the sweep's folder.
+    """
     seed, space = max(sweep.file.seeds) + 1, search.space
     baseline = planner.plan(sweep.variants[0].experiment)
     extremes = (planner.plan(variant.experiment) for variant in sweep.extremes())
     per_gpu = sweep.file.per_gpu or measured_per_gpu(baseline.machines, chain([baseline], extremes), search.trials)
-    shape = Shape.of(baseline, search.trials, per_gpu)
+    resources = TrialResources.of(baseline, search.trials, per_gpu)
 
     def probe(point: dict[str, Any]) -> None:
         set_up_worker()
@@ -48,8 +55,8 @@ def run_probes(sweep: Sweep, search: Search, planner: Planner, folder: Folder, e
         planned = planner.plan(variant.with_seed(seed))
         planned.describe()
         os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = "300"  # Tune would give a stopped trial 2 s to end
-        claim, epochs = Claim(planned.run), planned.plan.recipe.epochs
-        training = in_background(lambda: claim.see_through(lambda token: shape.launch(planned, token)))
+        lease, epochs = Lease(planned.run), planned.plan.recipe.epochs
+        training = in_background(lambda: lease.run_until_done(lambda token: resources.launch(planned, token)))
         try:
             for record in _epochs(planned.run, training):
                 score, epoch = record.metrics.map50_95, record.epoch
@@ -64,7 +71,7 @@ def run_probes(sweep: Sweep, search: Search, planner: Planner, folder: Folder, e
                 tune.report({"score": score, "share": 100 * epoch / epochs, "probe": so_far.model_dump_json()})
             training.result()
         finally:  # Tune stops a trial by raising from `report`
-            claim.give_up()
+            lease.release()
             wait([training])
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -76,15 +83,16 @@ def run_probes(sweep: Sweep, search: Search, planner: Planner, folder: Folder, e
         evaluated_rewards=[each.score for each in earlier] or None,
         sampler=optuna.samplers.TPESampler(seed=(seed + len(earlier)) % 2**32, n_startup_trials=RANDOM_PROBES),
     )
-    # Its clock is the share of a trial's epochs, and runs past their end so that a whole trial is not cut off.
+    # Its clock is the share of a trial's epochs, and runs past their end so that a whole trial is
+    # not cut off.
     stopper = ASHAScheduler("share", "score", "max", 101, round(100 * FIRST_RUNG), REDUCTION)
     count = search.trials - len(earlier)
     fit(
         probe,
-        shape,
+        resources,
         planner.home,
         {},
-        [_Keeper(folder, len(earlier), search.trials)],
+        [_ProbeWriter(folder, len(earlier), search.trials)],
         search_alg=proposer,
         scheduler=stopper,
         num_samples=count,
@@ -92,7 +100,7 @@ def run_probes(sweep: Sweep, search: Search, planner: Planner, folder: Folder, e
 
 
 @dataclass(eq=False)
-class _Keeper(tune.Callback):
+class _ProbeWriter(tune.Callback):
     """Stores each probe that has ended or been stopped."""
 
     folder: Folder
@@ -124,5 +132,8 @@ def _distribution(values: Choices | Range) -> optuna.distributions.BaseDistribut
 
 
 def _value(values: Choices | Range, drawn: Any) -> Any:
-    """Three digits, so that the report's value is the one that was used."""
+    """The setting that Optuna drew.
+
+    A number is rounded to three digits, so that the report shows the value used.
+    """
     return float(f"{drawn:.3g}") if isinstance(values, Range) else values[drawn]

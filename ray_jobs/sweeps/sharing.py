@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from detectors.build import measure_size
 from detectors.errors import DeviceMemoryError
 from detectors.training.profiling import memory_share
-from ray_jobs.machines import Machines
-from ray_jobs.plan import Plan
-from ray_jobs.worker import make_trainer
+from ray_jobs.cluster.resources import Machines
+from ray_jobs.training.plan import Plan
+from ray_jobs.training.worker import make_trainer
 
 MOST_TRIALS = 8
 MARGIN = 1.25
@@ -29,7 +29,10 @@ def heaviest(plans: Sequence[Plan]) -> Plan:
 
 
 def fitting(plan: Plan, cores: int) -> int:
-    """How many such trials fit in a GPU's memory. It takes a few steps, and needs a process and a GPU to itself."""
+    """How many such trials fit in a GPU's memory.
+
+    It takes a few steps, and needs a process and a GPU to itself.
+    """
     try:
         return max(int(1 / (MARGIN * memory_share(make_trainer(plan, cores)[0]))), 1)
     except DeviceMemoryError:  # the trial itself will report that

@@ -124,6 +124,11 @@ def test_keypoints_are_not_a_polygon(tmp_path, shape, keypoints):
     assert list(making.objects_in(prepare(source, tmp_path / "out")).values()) == [OBJECTS] * 2
 
 
+def test_a_polygon_along_the_images_edge_is_not_keypoints(tmp_path):
+    files = {"a.png": None, "a.txt": "0 0.5 1 0.5 0.5 0.2 0.4 0 0.5 0 1"}
+    assert making.objects_in(prepared(tmp_path, files)) == {"a.png": [("0", 0, 32, 50, 80)]}
+
+
 def test_roboflows_oriented_export_and_names_with_spaces(tmp_path):
     rows = "10 20 30 20 30 40 10 40 small{}car 0\n50 8 90 8 90 24 50 24 Boeing{}737\n"
     files = {"train/images/a.jpg": None, "train/labelTxt/a.txt": rows.format(" ", " ")}

@@ -83,7 +83,9 @@ def test_a_wave_is_placed_and_scaled_where_the_line_of_sight_meets_the_airglow(t
     box, radius = np.array([740, 100, 860, 220.0]), geo.MEAN_RADIUS_KM
 
     def under_the_layer(column):
-        """By intersecting the line from the satellite, which is over the middle column, with the layer."""
+        """By intersecting the line from the satellite,
+        which is over the middle column, with the layer.
+        """
         angle = np.radians((column - 450.5) * DEGREES)
         ground, satellite = radius * np.array([np.sin(angle), np.cos(angle)]), np.array([0, radius + ORBIT_KM])
         step = satellite - ground

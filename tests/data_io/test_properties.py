@@ -1,4 +1,6 @@
-"""Seeded property tests: what holds for any labels, any augmentation, any tiling and any number of ranks."""
+"""Seeded property tests: what holds for any labels, any augmentation,
+any tiling and any number of ranks.
+"""
 
 import json
 import tempfile
@@ -34,7 +36,9 @@ def boxes_in(width, height, least=1):
 
 @st.composite
 def labelled_pictures(draw, largest=200):
-    """(width, height, [(class, *box)]), where the classes are xView's numbers for a car and a yacht."""
+    """(width, height, [(class, *box)]),
+    where the classes are xView's numbers for a car and a yacht.
+    """
     width, height = draw(st.integers(16, largest)), draw(st.integers(16, largest))
     objects = draw(st.sets(st.tuples(st.sampled_from(["18", "50"]), boxes_in(width, height)), min_size=1, max_size=8))
     return width, height, sorted((name, *box) for name, box in objects)

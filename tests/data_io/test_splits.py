@@ -97,7 +97,8 @@ def test_lists_of_images_give_the_splits(tmp_path, folder, line):
         ("Training_images", "val_set", True),
         ("Drone2019-DET-train", "Drone2019-DET-val", True),
         ("train_station", "nevada_test_site", False),
-        ("train_yard", "val_gardena", False),
+        ("training_ground", "val_gardena", False),
+        ("train_yard", "test_ground", False),
     ],
 )
 def test_only_a_folder_that_is_a_splits_name_is_one(tmp_path, first, second, given):
@@ -121,6 +122,7 @@ def test_label_files_that_differ_only_in_their_split_give_it(tmp_path):
         "P{}__0.5__{}___{}",
         "P{0}_{1}_{2}_9{1}_9{2}",
         "P{}_{}_{}",
+        "P{}-{}-{}",
         "P{}_x{}_y{}",
         "P{}_row{}_col{}",
         "P{}_png.rf.a{}b{}",

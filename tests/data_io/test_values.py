@@ -1,4 +1,6 @@
-"""Readers give physical values and a mask, and a data set brings its scenes to one kind of imagery."""
+"""Readers give physical values and a mask,
+and a data set brings its scenes to one kind of imagery.
+"""
 
 import netCDF4
 import numpy as np
@@ -73,10 +75,20 @@ def test_a_netcdf_variable_reads_as_the_netcdf_library_reads_it(tmp_path, values
     np.testing.assert_allclose(found.compressed(), expected.compressed(), rtol=1e-6)
 
 
+def test_a_valid_range_in_floats_on_packed_integers_is_physical(tmp_path):
+    path = netcdf(tmp_path / "a.nc", RAMP[0].astype("i2"), add_offset=200.0, valid_range=np.float32([210, 299]))
+    assert read(path).compressed().tolist() == list(range(210, 300))
+
+
 def test_times_are_never_bands_and_a_single_one_is_a_scene(tmp_path):
     for values in (RAMP, np.resize(RAMP, (100, 20, 30))):
         with pytest.raises(InputError, match=f"{len(values)} times of field"):
             read(netcdf(tmp_path / "a.nc", values, ("time", "lat", "lon")))
+    with netCDF4.Dataset(tmp_path / "records.nc", "w") as file:
+        axes = [file.createDimension(*each) for each in (("record", None), ("y", 20), ("x", 30))]
+        file.createVariable("field", "f4", axes)[:] = RAMP
+    with pytest.raises(InputError, match="3 times of field"):
+        read(tmp_path / "records.nc")
     assert (read(netcdf(tmp_path / "b.nc", RAMP[None], ("time", "level", "lat", "lon"))) == RAMP).all()
 
 

@@ -1,4 +1,7 @@
-"""What only a GPU can show. `make gpu` runs these, also on a host with no Ray, MLflow or rasterio."""
+"""What only a GPU can show.
+
+`make gpu` runs these, also on a host with no Ray, MLflow or rasterio.
+"""
 
 import subprocess
 import sys
@@ -11,7 +14,7 @@ import torch
 from data_io.dataset import Dataset
 from detectors.checkpoint import Checkpoint
 from detectors.hardware import Hardware
-from detectors.inference.detect import Guesses, select
+from detectors.inference.detect import Proposals, select
 from detectors.training.optimisers import Optimiser
 from detectors.training.profiling import memory_share, time_steps
 from tests import making
@@ -101,7 +104,7 @@ def test_mask_rcnn_trains_eagerly(dataset):
 
 def test_a_gpu_selects_what_a_cpu_selects():
     guesses, extents = making.crowded_guesses()
-    on_device = select(Guesses(*(column.cuda() for column in guesses)), extents, 0.25, 0.5)
+    on_device = select(Proposals(*(column.cuda() for column in guesses)), extents, 0.25, 0.5)
     for actual, expected in zip(on_device, select(guesses, extents, 0.25, 0.5), strict=True):
         np.testing.assert_equal(vars(actual), vars(expected))
 

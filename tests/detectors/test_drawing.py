@@ -28,7 +28,9 @@ AUGMENTATIONS = st.builds(
 
 
 class Chips:
-    """A source of one step, whose `count` images each show the first chip, or the first four as a mosaic."""
+    """A source of one step, whose `count` images each show the first chip,
+    or the first four as a mosaic.
+    """
 
     threads = 0
 

@@ -23,7 +23,9 @@ def prepared(layer, channels=32, height=6, width=8):
 
 
 def run(layer, x):
-    """The layer's output, which prediction's faster paths must give too, also for a later image of a batch."""
+    """The layer's output, which prediction's faster paths must give too,
+    also for a later image of a batch.
+    """
     output = layer(torch.from_numpy(x)[None])[0].detach().numpy()
     if not layer.training:
         with torch.inference_mode():

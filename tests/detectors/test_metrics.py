@@ -9,7 +9,7 @@ from torchvision.ops import box_area, clip_boxes_to_image, nms
 from benchmarks.referee import coco_files, pycocotools_figures
 from detectors.evaluation import matching
 from detectors.evaluation.metrics import compute_metrics
-from detectors.inference.detect import BOXES_A_CALL, Guesses, detect, select
+from detectors.inference.detect import BOXES_A_CALL, Proposals, detect, select
 from detectors.structures import ANY_CLASS, Detections, Truth, Window
 from tests import making
 
@@ -76,7 +76,7 @@ def test_no_detection_of_the_right_class_scores_zero(guesses):
 
 def test_suppression_stays_within_a_class():
     boxes = making.truth((0, 0, 10, 10), (1, 0, 11, 10), (1, 0, 11, 10), labels=[0, 0, 1])
-    guesses = Guesses(*(torch.tensor(column)[None] for column in (boxes.boxes, [0.5, 0.9, 0.25], boxes.labels)))
+    guesses = Proposals(*(torch.tensor(column)[None] for column in (boxes.boxes, [0.5, 0.9, 0.25], boxes.labels)))
     [kept] = select(guesses, [Window(0, 0, 64, 64)], 0, 0.5)
     assert (kept.labels.tolist(), kept.scores.tolist()) == ([0, 1], pytest.approx([0.9, 0.25]))
 
@@ -100,7 +100,7 @@ def test_a_batch_is_selected_as_each_image_and_class_would_be_alone(boxes_a_call
 
 
 def test_no_cap_and_no_clock_changes_the_detections(monkeypatch):
-    model = making.learner(classes=1).average
+    model = making.learner(classes=1).ema
     for branch in model.head.box_branches:  # every cell answers with a box of its own size
         branch[-1].weight.zero_()
         branch[-1].bias.copy_(torch.tensor([9.0, 9.0] + [-9.0] * 14).repeat(4))

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from detectors import tensor_file
-from detectors.build import build_model, fit_to_boxes, measure_size
+from detectors.build import build_model, fit_to_boxes, measure_size, sees_whole_window
 from detectors.errors import InputError
 from detectors.weights import Weights, WeightsHeader
 from ray_jobs.experiment import bundled, load_experiment
@@ -68,7 +68,7 @@ def test_rivals_are_within_5_percent_of_their_published_sizes(name, classes, mil
     assert gflops is None or size.gflops == pytest.approx(gflops, rel=0.05)
 
 
-@pytest.mark.parametrize("variant", [each for each in VARIANTS if not spec(*each).sees_whole_window()], ids=" ".join)
+@pytest.mark.parametrize("variant", [each for each in VARIANTS if not sees_whole_window(spec(*each))], ids=" ".join)
 def test_a_model_that_may_get_smaller_windows_ignores_what_lies_far_away(variant):
     model_spec = fit_to_boxes(spec(*variant, "model.scale=n"), np.random.default_rng(0).uniform(5, 60, (50, 2)))
     model, images = build_model(model_spec, 1, 1).double().eval(), torch.rand(1, 1, 32, 4096).double()
@@ -93,11 +93,12 @@ def test_a_model_trains_saves_and_reloads(variant):
     assert learner.is_finite()
 
     model_spec = spec(*variant, "model.scale=n")
-    saved = weights_of(learner.average, model_spec, bands)
+    saved = weights_of(learner.ema, model_spec, bands)
     loaded = Weights.from_bytes(saved.to_bytes(), "file")
     assert loaded.header == saved.header
-    torch.testing.assert_close(loaded.model.state_dict(), learner.average.state_dict(), rtol=0, atol=0)
-    # Statistics from one small batch amplify float32's rounding. The two-stage head has nothing to fold, and casts.
+    torch.testing.assert_close(loaded.model.state_dict(), learner.ema.state_dict(), rtol=0, atol=0)
+    # Statistics from one small batch amplify float32's rounding. The two-stage head has nothing to
+    # fold, and casts.
     exact = torch.float32 if model_spec.family == "rcnn" else torch.float64
     images = torch.from_numpy(batch.images).to(exact) / 255
     folded, original = loaded.model.to(exact).folded(), loaded.model
@@ -130,7 +131,7 @@ def test_loading_weights_never_runs_code(tmp_path):
     [
         (safetensors.torch.save({"x": torch.zeros(1)}), "another tool"),
         (tensor_file.pack("checkpoint", 1, {}, {}), "holds a checkpoint"),
-        (tensor_file.pack("weights", 2, {}, {}), "has format 2.*Upgrade"),
+        (tensor_file.pack("weights", 9, {}, {}), "has format 9.*Upgrade"),
         (tensor_file.pack("weights", 1, {"x": torch.zeros(99)}, {})[:-9], "cut off"),
     ],
 )

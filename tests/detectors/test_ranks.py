@@ -54,7 +54,7 @@ def replays(uri):
 
 def validation(uri, folder):
     trainer = making.trainer(Dataset.find(uri), "yolov8s")
-    trainer.learner.average.load_state_dict(torch.load(folder / "trained.pt"))
+    trainer.learner.ema.load_state_dict(torch.load(folder / "trained.pt"))
     return trainer.evaluate("val").model_dump()
 
 
@@ -65,7 +65,7 @@ def resumes_exactly(uri):
             saved = Ranks().gather(unbroken.checkpoint().to_bytes())[0]
     resumed.restore(Checkpoint.from_bytes(saved, "file"))
     list(resumed.epochs())
-    first, second = (trainer.learner.average.state_dict() for trainer in (unbroken, resumed))
+    first, second = (trainer.learner.ema.state_dict() for trainer in (unbroken, resumed))
     return all(torch.equal(first[name], second[name]) for name in first)
 
 
@@ -105,9 +105,9 @@ def results(tmp_path_factory, scenes):
         five = prepare(scenes, folder / "five")
     assert np.bincount(five.index("train").shard).tolist() == [5, 3]
     prepare(write_ground_scenes(str(folder / "scenes"), train=8, val=1, side=128), folder / "one")
-    trainer = making.trainer(five, "yolov8s", "recipe.epochs=25")
+    trainer = making.trainer(five, "yolov8s", "recipe.epochs=20", "recipe.crop=96")
     list(trainer.epochs())
-    torch.save(trainer.learner.average.state_dict(), folder / "trained.pt")
+    torch.save(trainer.learner.ema.state_dict(), folder / "trained.pt")
     return {1: [measure(folder)], **{size: run_ranks(size, folder) for size in (2, 3)}}
 
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from detectors.checkpoint import Checkpoint
 from detectors.hardware import Hardware, upload
 from detectors.training.optimisers import Optimiser
-from ray_jobs.monitor import CaptureNotice
+from ray_jobs.training.progress import CaptureNotice
 from tests import making
 from tests.recording import Operators, Recording, Refusing
 
@@ -33,7 +33,7 @@ def assert_same(first, second):
 @pytest.mark.parametrize(
     ("name", "settings", "precision"),
     [
-        ("dcff", CROPS, "bfloat16"),
+        ("dcff", CROPS, making.HALF),
         ("dcat", CROPS, "float32"),
         ("yolox", CROPS, "float32"),
         ("swin", CROPS, "float32"),

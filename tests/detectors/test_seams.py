@@ -12,7 +12,10 @@ from tests import making
 
 
 def merged(truth, scene, side, overlap, least_visible=None, jitter=0):
-    """What a perfect detector's tiles come to. It reports every piece, or those that training would keep."""
+    """What a perfect detector's tiles come to.
+
+    It reports every piece, or those that training would keep.
+    """
     found, random = {}, np.random.default_rng(0)
     for tile in tiles(scene, side, overlap):
         pieces = Truth(box_ops.clip(truth.boxes, tile), truth.labels)
@@ -33,7 +36,8 @@ def assert_same_objects(found, truth, pixels=0.01):
 def test_merging_neither_loses_nor_doubles_a_box(seed, width, height, side, overlap):
     random, scene = np.random.default_rng(seed), Window(0, 0, width, height)
     cars = making.scattered(random, 150, min(width, height), 3, 40, classes=2)
-    # Large objects overlap everything but their own class, where two could not be told apart inside a tile.
+    # Large objects overlap everything but their own class, where two could not be told apart inside
+    # a tile.
     waves = making.scattered(random, 4, min(width, height), 50, 290)
     truth = Truth.join([cars, Truth(waves.boxes, 2 + np.arange(4))])
     assert_same_objects(merged(truth, scene, side, overlap), truth)

@@ -36,17 +36,17 @@ def test_the_fast_rate_holds_before_it_falls():
 
 def test_the_average_moves_by_the_steps_share_of_its_span():
     learner = making.learner("yolov8s", "recipe.ema=0.5")
-    before = next(learner.average.parameters()).clone()
+    before = next(learner.ema.parameters()).clone()
     making.step(learner, making.batch([making.truth((8, 8, 30, 30))] * 2), 0.9, 1.0)
     live = next(learner.model.parameters())
     assert not torch.equal(live, before)
-    torch.testing.assert_close(next(learner.average.parameters()), 0.8 * before + 0.2 * live)
+    torch.testing.assert_close(next(learner.ema.parameters()), 0.8 * before + 0.2 * live)
     assert recent_weight(0, 0.1, 0.5) == recent_weight(5, 5.1, 0) == 1
 
 
 def test_running_statistics_move_by_the_scheduled_momentum():
     learner, batch = making.learner(), making.batch([making.truth((8, 8, 30, 30))] * 2)
-    plain = copy.deepcopy(learner.average).train()
+    plain = copy.deepcopy(learner.ema).train()
     for norm in plain.modules():
         norm.momentum = 0.2
     plain(torch.from_numpy(batch.images) / 255)
@@ -58,7 +58,7 @@ def test_running_statistics_move_by_the_scheduled_momentum():
 @pytest.mark.parametrize("name", ["sgd", "adamw"])
 def test_the_flat_optimiser_steps_as_torchs_own_does(name):
     learner = making.learner("yolov5s", f"recipe.optimiser={name}")
-    optimiser, plain = learner.optimiser, copy.deepcopy(learner.average).requires_grad_()
+    optimiser, plain = learner.optimiser, copy.deepcopy(learner.ema).requires_grad_()
     groups = [
         {"params": [weight for weight in plain.parameters() if (weight.ndim > 1) == wide], "weight_decay": 0.05 * wide}
         for wide in (True, False)
@@ -89,7 +89,7 @@ def test_a_step_that_overflows_float16_changes_no_weight_and_lowers_the_scale():
 @pytest.mark.parametrize(
     ("name", "recipe", "precision"),
     [
-        ("dcff", "fast", "bfloat16"),
+        ("dcff", "fast", making.HALF),
         ("dcat", "paper", "float32"),
         ("yolov5s", "fast", "float16"),
         ("swin", "fast", "float32"),
@@ -116,7 +116,7 @@ def test_with_a_test_split_the_best_epoch_is_chosen_on_validation_and_scored_on_
 
     def evaluate(split, confidence=None):
         calls.append((split, confidence))
-        stems.append(next(trainer.learner.average.parameters()).clone())
+        stems.append(next(trainer.learner.ema.parameters()).clone())
         score = next(scores)
         return real.model_copy(update={"map50_95": score, "confidence": score / 2})
 
@@ -190,17 +190,22 @@ def test_orthogonalising_keeps_the_singular_vectors_and_brings_their_values_near
     assert torch.linalg.matrix_norm(dominated, 2) < 1.2
 
 
-@pytest.mark.parametrize("lagging", [False, True])
-def test_batch_norm_is_frozen_once_the_crops_end_unless_that_would_raise_the_loss(dataset, lagging):
-    trainer, means = making.trainer(dataset, "yolov8s", "recipe.epochs=3", "recipe.crop=96", "recipe.lr=1e-6"), []
-    state = trainer.learner.model.state_dict()
+@pytest.mark.parametrize("misleading", [False, True])
+def test_batch_norm_is_measured_and_frozen_once_the_crops_end_unless_that_would_raise_the_loss(
+    dataset, monkeypatch, misleading
+):
+    trainer = making.trainer(dataset, "yolov8s", "recipe.epochs=4", "recipe.crop=96", "recipe.full_size_share=0.5")
+    state, means = trainer.learner.model.state_dict(), []
+    monkeypatch.setattr("detectors.training.trainer.FREEZING_TOLERANCE", 1.5)  # an untrained network is near 1
     for record in trainer.epochs():
-        for name in state if lagging and record.epoch == 2 else ():
+        # Statistics that lag at the end of the crops are measured again. Later ones must not be
+        # frozen.
+        for name in state if record.epoch == 2 + misleading else ():
             state[name] /= 4 if name.endswith("running_var") else 1
         means.append(state["backbone.stages.0.0.norm.running_mean"].clone())
-    assert not means[0].equal(means[1]) and means[1].equal(means[2]) != lagging
-    before, last = (sum(record.losses.values()) for record in trainer.history[1:])
-    assert last < 1.5 * before
+    assert not means[0].equal(means[1]) and means[2].equal(means[3]) != misleading
+    losses = [sum(record.losses.values()) for record in trainer.history]
+    assert max(losses[2:]) < 1.5 * losses[1]
 
 
 def test_with_synchronised_batch_norm_the_average_still_follows_and_folds():
@@ -208,7 +213,7 @@ def test_with_synchronised_batch_norm_the_average_still_follows_and_folds():
     for learner in (plain, synced):
         making.step(learner, making.batch([making.truth((8, 8, 30, 30))] * 2))
     assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in synced.model.modules())
-    torch.testing.assert_close(synced.average.folded().state_dict(), plain.average.folded().state_dict())
+    torch.testing.assert_close(synced.ema.folded().state_dict(), plain.ema.folded().state_dict())
 
 
 @pytest.mark.parametrize("name", ["dcat", "dcff"])

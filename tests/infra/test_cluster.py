@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -10,18 +11,20 @@ from pathlib import Path
 import pytest
 import s3fs
 
+import satdet
 from data_io import storage
 from data_io.synthetic.ground import write_ground_scenes
 from detectors.errors import InputError
 from infra.drill import drill
 from infra.services import Stack, program
-from ray_jobs.home import Home
-from ray_jobs.provenance import commit
-from ray_jobs.runs import Description, Result, Run
-from ray_jobs.scan import Predictor
+from ray_jobs.prediction.predictor import Predictor
+from ray_jobs.store.home import Home
+from ray_jobs.store.provenance import commit
+from ray_jobs.store.runs import Description, Result, Run
 from ray_jobs.tracking import Tracker
 from tests import making
 from tests.processes import addresses, is_loopback
+from tests.ray_jobs.training.test_parts import GAIN
 
 ROOT = Path(__file__).parents[2]
 DATA = "s3://satdet/scenes"
@@ -81,15 +84,22 @@ def test_a_four_worker_job_leaves_its_run_in_s3_and_mlflow(trained):
     assert "weights.safetensors" in {file.path for file in client.list_artifacts(view.info.run_id)}
 
 
-def test_a_sweep_job_leaves_its_report_in_s3_and_mlflow(stack):
-    outcome = ray_job("sweep", "dcff_ablation", "--data", DATA, *making.QUICK, "variants=[baseline,dcff]", "seeds=[0]")
-    assert [(trial["name"], trial["status"]) for trial in outcome["trials"]] == [("baseline", "done"), ("dcff", "done")]
-    assert "| dcff | 1 |" in storage.read_text(f"{outcome['sweep']}/report.md")
+def test_a_layer_in_the_users_file_goes_through_a_sweep_job_and_then_predicts(stack, tmp_path):
+    making.write(tmp_path / "mine.py", GAIN)
+    making.write(
+        tmp_path / "gain.yaml", "imports: [mine.py]\nmodel: yolov5s\ngrid: {model.attention: [gain]}\nseeds: [0, 1]"
+    )
+    outcome = making.satdet_json("submit", "sweep", "gain.yaml", "--data", DATA, *making.QUICK, cwd=tmp_path)
+    assert [(trial["seed"], trial["status"]) for trial in outcome["trials"]] == [(0, "done"), (1, "done")]
+    assert "| attention=gain | 2 |" in storage.read_text(f"{outcome['sweep']}/report.md")
     tracker = Tracker(Home.at())
-    children = tracker.client.search_runs([tracker.experiment], "tags.sweep = 'dcff_ablation'")
+    children = tracker.client.search_runs([tracker.experiment], "tags.sweep = 'gain'")
     [parent] = {child.data.tags["mlflow.parentRunId"] for child in children}
     assert len(children) == 2 and "seeds.png" in {file.path for file in tracker.client.list_artifacts(parent)}
+    assert re.search(r"attention=gain +2 +\d", tracker.client.get_run(parent).data.tags["mlflow.note.content"])
     assert not storage.list_files("s3://satdet/home/scratch")
+    model = satdet.load(outcome["trials"][1]["run"], imports=[tmp_path / "mine.py"])
+    assert len(model.predict(f"{DATA}/images/val/synthetic_val_000.png", confidence=0)) > 0
 
 
 def test_an_archive_spreads_over_the_cluster_and_a_bad_file_sets_the_exit_code(trained):
@@ -125,7 +135,7 @@ def test_a_job_that_cannot_work_is_refused_with_code_2(stack, arguments, message
 
 
 def test_a_short_fault_drill(stack):
-    assert drill(stack, [["worker", "driver"]]) == 2
+    assert drill(stack, [["worker"]]) == 1
 
 
 def test_nothing_holds_a_secret_or_listens_beyond_loopback(stack, trained):

@@ -1,17 +1,17 @@
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from data_io import digests
 from detectors.errors import InputError
 from detectors.hardware import Hardware
+from ray_jobs.cluster.resources import Machines
 from ray_jobs.experiment import load_data_settings, load_experiment
-from ray_jobs.home import Home
-from ray_jobs.machines import Machines
-from ray_jobs.plan import Plan
+from ray_jobs.store.home import Home
+from ray_jobs.training import release
+from ray_jobs.training.plan import Plan
 from tests import making
 
 ROOT = Path(__file__).parents[2]
@@ -42,7 +42,7 @@ def test_a_users_files_state_only_what_differs(tmp_path):
         tmp_path / "short.yml", "recipe:\n  epochs: 3\n  lr: 1e-3\n  flips: none\ndata: {tile: 512}\n"
     )
     experiment = load_experiment(str(model), [f"recipe={recipe}"])
-    assert (experiment.name, experiment.model.dilations, experiment.data.tile) == ("mine", (3,), 512)
+    assert (experiment.model_name, experiment.model.dilations, experiment.data.tile) == ("mine", (3,), 512)
     assert (
         experiment.recipe == load_experiment("dcat", ["recipe.epochs=3", "recipe.lr=0.001", "recipe.flips=none"]).recipe
     )
@@ -96,19 +96,17 @@ def test_one_model_under_two_names_is_one_run(dataset):
     assert plan(dataset, "dcat").name() == plan(dataset, "yolov5s", "model.mdrc=conv", "model.attention=ssca").name()
 
 
-def test_editing_a_layer_renames_only_the_runs_that_use_it(dataset, tmp_path):
-    for package in ("configs", "data_io", "detectors", "ray_jobs", "tests"):
-        shutil.copytree(ROOT / package, tmp_path / package)
-    with (tmp_path / "detectors/layers/dysample.py").open("a") as file:
-        file.write("OFFSET_SCALE = 0.5\n")
-    with (tmp_path / "detectors/layers/mdrc.py").open("a") as file:
-        file.write("# only a comment\n")
-    script = (
-        "import sys; from data_io.dataset import Dataset; from tests.ray_jobs.test_experiment import plan\n"
-        "print(*(plan(Dataset.find(sys.argv[1]), model).name() for model in ('dcff', 'dcat')))"
-    )
-    dcff, dcat = subprocess.check_output([sys.executable, "-c", script, dataset.uri], cwd=tmp_path, text=True).split()
-    assert dcff != plan(dataset, "dcff").name() and dcat == plan(dataset, "dcat").name()
+def test_edited_code_renames_a_run_and_comments_and_docstrings_do_not(dataset, tmp_path, monkeypatch):
+    released = plan(dataset).name()
+    for package in release.TRAINING_CODE:
+        shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(digests, "ROOT", tmp_path)
+    monkeypatch.setattr(release, "code_digest", digests.code_digest.__wrapped__)
+    anchors = tmp_path / "detectors/heads/anchor_matching.py"
+    anchors.write_text(anchors.read_text().replace('"""k-means', '"""Lloyd') + "# only a comment\n")
+    assert plan(dataset).name() == released
+    anchors.write_text(anchors.read_text().replace("range(30)", "range(3)"))
+    assert plan(dataset).name() != released
 
 
 def test_the_default_is_every_gpu_of_one_node():

@@ -1,0 +1,1 @@
+"""The home, and the records of the runs in it."""

@@ -1,0 +1,1 @@
+"""One training: its plan, its ranks and their checkpoints."""
