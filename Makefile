@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint benchmark compare gpu
+.PHONY: setup demo test drill lint benchmark compare gpu
 
 setup: .venv/.installed
 
@@ -18,6 +18,11 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+# What takes too long for `make test`: the autoscaler's jobs, and faults on two hosts. It needs root.
+drill: setup
+	$(BIN)/pytest -m drill --numprocesses 0
+	$(BIN)/python -m infra.drill
 
 lint: setup
 	$(BIN)/ruff check .

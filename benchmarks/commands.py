@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from detectors.hardware import Hardware, Precision
-from ray_jobs.cluster.resources import local_cores
+from detectors.threads import local_cores
 
 SATDET = (sys.executable, "-m", "ray_jobs")
 LAUNCHER = """

@@ -21,7 +21,7 @@ import torch
 
 from benchmarks.gpu_parts import FULL, PARTS, REHEARSAL, Bench, write_data
 from detectors.hardware import Hardware
-from ray_jobs.cluster.resources import local_cores
+from detectors.threads import local_cores
 
 PART_SHARE = 0.3
 """No part may take more than this share of the time,

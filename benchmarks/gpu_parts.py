@@ -25,7 +25,7 @@ from benchmarks.throughput import Case
 from data_io.dataset import Dataset
 from data_io.preparation.prepare import prepare
 from data_io.synthetic.ground import write_ground_scenes
-from ray_jobs.cluster.resources import local_cores
+from detectors.threads import local_cores
 from ray_jobs.experiment import load_experiment
 from ray_jobs.sweeps import sharing
 from ray_jobs.training.plan import Plan

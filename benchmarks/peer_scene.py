@@ -49,7 +49,7 @@ weights, scene, tile, overlap, confidence, cores = sys.argv[1:]
 settings.update({"sync": False})
 with safe_open(weights, "pt") as file:
     header, names = json.loads(file.metadata()["satdet"]), file.keys()
-    state = {peers_name(name): file.get_tensor(name) for name in names}
+    state = {peers_name(name): file.get_tensor(name) for name in names if not name.startswith("satdet.")}
 layout = f"yolov8{header['spec']['scale']}.yaml"
 peer = YOLO(layout)
 peer.model = DetectionModel(layout, nc=len(header["classes"]), verbose=False).eval()

@@ -29,8 +29,8 @@ from detectors import boxes as box_ops
 from detectors.evaluation.metrics import Metrics, compute_metrics
 from detectors.hardware import Hardware
 from detectors.structures import Detections, Truth, Window
+from detectors.threads import local_cores
 from detectors.weights import Weights
-from ray_jobs.cluster.resources import local_cores
 from ray_jobs.prediction.predictor import Predictor, load_weights, weights_file
 
 SIDE, CONFIDENCE = 3000, 0.05

@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.commands import SATDET, Measured, measure
 from data_io.synthetic.ground import write_ground_scenes
-from ray_jobs.cluster.resources import local_cores
+from detectors.threads import local_cores
 from ray_jobs.store.runs import History, Run
 
 SWEEPS = ("dcat_modules", "dcat_placement", "dcat_dilations", "dcff_ablation", "dcff_comparison")

@@ -20,10 +20,10 @@ from data_io.synthetic.ground import write_ground_scenes
 from detectors.build import build_model, measure_size
 from detectors.hardware import Hardware
 from detectors.inference.detect import propose
+from detectors.threads import local_cores
 from detectors.training.learner import Learner
 from detectors.training.profiling import peak_gflops
 from detectors.training.ranks import Ranks
-from ray_jobs.cluster.resources import local_cores
 from ray_jobs.experiment import Experiment, load_experiment
 from ray_jobs.train import train
 

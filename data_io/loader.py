@@ -105,11 +105,11 @@ class Loader:
             for number in np.flatnonzero(reader.index.shard == shard).tolist():
                 yield number, reader.pixels(number)
 
-    def training(self, epoch: int, streamed: bool) -> Iterator[Samples]:
+    def training(self, epoch: int, streamed: bool, first_step: int = 0) -> Iterator[Samples]:
         """Yields an epoch's planned samples, several steps at a time.
 
         If the chips are `streamed`, and so read for every step, their shards are fetched ahead of
-        the steps.
+        the steps, from `first_step` on.
         """
         plan, reader, batch = self.sampler.plan(epoch), self.readers["train"], self.sampler.batch(epoch)
         size = batch * int(np.clip(PLANNED_PIXELS // (batch * plan.side**2), 1, PLANNED_STEPS))
@@ -123,6 +123,10 @@ class Loader:
         fetcher, requested = ThreadPoolExecutor(2), 0
         try:
             for start, samples in zip(starts, planned, strict=True):
+                if start + size <= first_step * batch:
+                    requested = plan.pool[start]
+                    yield samples
+                    continue
                 for pool in upcoming[requested : plan.pool[start] + lookahead] if lookahead else ():
                     requested += 1
                     for shard in pool:

@@ -29,6 +29,10 @@ class WorkerError(RunError):
     """
 
 
+class PreemptedError(RunError):
+    """A training that has saved its state and left a node that is about to be taken away."""
+
+
 class DeviceMemoryError(RunError):
     """A step that does not fit in a GPU's memory."""
 

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import platform
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -14,9 +18,13 @@ from torch import Tensor, nn
 
 from detectors.errors import InputError
 from detectors.structures import Array
+from detectors.threads import local_cores
 
 DeviceKind = Literal["cpu", "cuda"]
 Precision = Literal["float32", "bfloat16", "float16"]
+
+DEVICE_FILES = Path("/dev")
+USE_THE_CPU = "To use the CPU, set CUDA_VISIBLE_DEVICES to nothing, or train with device=cpu."
 
 
 @dataclass(frozen=True)
@@ -29,10 +37,8 @@ class Hardware:
         """Fills in what is not given: a GPU if there is one,
         and 16 bits only where they are native.
         """
-        if kind == "cuda" and not torch.cuda.is_available():
-            raise InputError("device=cuda, but torch sees no GPU here. Use device=cpu, or check the driver.")
-        if kind != "cpu" and torch.cuda.is_available():
-            major, _ = torch.cuda.get_device_capability()
+        if kind == "cuda" or (kind is None and (torch.cuda.is_available() or has_card())):
+            major = _usable_generation()
             return Hardware("cuda", precision or ("bfloat16" if major >= 8 else "float16" if major == 7 else "float32"))
         features = torch.cpu.get_capabilities()
         native = features.get("avx512_bf16") or features.get("amx_bf16")
@@ -50,9 +56,8 @@ class Hardware:
         """Moves a network to the device,
         in the memory layout that its convolutions are fastest in.
         """
-        if self.kind == "cuda":
-            torch.backends.cudnn.benchmark = True
-        else:
+        if self.kind == "cpu":
+            torch.set_num_threads(min(torch.get_num_threads(), local_cores()))  # torch doesn't heed a CPU quota
             _keep_freed_memory()
         network.to(self.kind, memory_format=self.layout)  # type: ignore[call-overload]
         return network
@@ -70,6 +75,40 @@ class Hardware:
         dtype = getattr(torch, self.precision)
         pixels = upload(images, device).to(dtype, memory_format=self.layout)
         return pixels.div_(255) if images.dtype == np.uint8 else pixels
+
+
+def has_card() -> bool:
+    """Whether this process was given an NVIDIA card, even one that torch can't use."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    for path in DEVICE_FILES.glob("nvidia[0-9]*"):
+        with suppress(OSError):  # a scheduler denies a job the cards that it didn't ask for
+            os.close(os.open(path, os.O_RDONLY))
+            return True
+    return False
+
+
+def _usable_generation() -> int:
+    """The major number of the GPU's compute capability. Refuses a GPU that torch can't use."""
+    version, cuda = torch.__version__, torch.version.cuda
+    if not torch.cuda.is_available():
+        if not has_card():
+            raise InputError("A GPU is expected here, and there is none. Check nvidia-smi, or use device=cpu.")
+        fix = f"Install a driver for CUDA {cuda}, or a torch for this driver." if cuda else "Install a torch with CUDA."
+        raise InputError(f"There is an NVIDIA card here, and torch {version} can't use it. {fix} {USE_THE_CPU}")
+    major, minor = torch.cuda.get_device_capability()
+    built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    if 10 * major + minor < min(built_for, default=0):
+        raise InputError(
+            f"torch {version} has no kernels for the {torch.cuda.get_device_name()} (compute capability "
+            f"{major}.{minor}). Install a torch for an older CUDA. {USE_THE_CPU}"
+        )
+    return major
+
+
+def generator(device: torch.device) -> torch.Generator:
+    """The one that layers on this device draw from."""
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
 def upload(array: Array, device: torch.device) -> Tensor:

@@ -17,12 +17,19 @@ from torch import Tensor
 from detectors.errors import DamagedError, InputError, require_format
 
 
-def pack(kind: str, version: int, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> bytes:
-    # Copies, since safetensors refuses tensors that share a buffer.
-    dense = {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).contiguous()
+def host_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Dense copies, with one wait for a GPU in place of one for each."""
+    copies = {
+        name: tensor.detach().to("cpu", copy=True, non_blocking=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
+    for device in {tensor.device for tensor in tensors.values() if tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
+    return {name: copy.contiguous() for name, copy in copies.items()}
+
+
+def pack(kind: str, version: int, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> bytes:
+    dense = host_copies(tensors)  # safetensors refuses tensors that share a buffer
     fields = {"kind": kind, "format": version, **header}
     checksum = _checksum(fields, dense)
     return safetensors.torch.save(dense, {"satdet": json.dumps({**fields, "sha256": checksum})})

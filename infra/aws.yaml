@@ -1,6 +1,8 @@
 # For Ray's cluster launcher. Replace everything in capitals, then, from a machine that reaches the private subnet:
 #   ray get-auth-token --generate && ray up infra/aws.yaml && ray dashboard infra/aws.yaml
 # No node has a public address. The instance profiles give access to the bucket, so there is no key to leak.
+# Both must be allowed to pull the image. The head's starts the workers, so it also needs ec2:RunInstances,
+# ec2:TerminateInstances, ec2:CreateTags and ec2:Describe*, and iam:PassRole for the workers' role.
 cluster_name: satdet
 max_workers: 16
 idle_timeout_minutes: 5
@@ -29,7 +31,7 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       <<: &node
-        ImageId: YOUR-AMI-WITH-DOCKER-AND-NVIDIA-DRIVERS
+        ImageId: YOUR-AMI-WITH-DOCKER-AND-NVIDIA-DRIVER-580
         # The group should admit only its own members, and SSH from your network. Ray's default admits SSH from anywhere.
         NetworkInterfaces:
           - {DeviceIndex: 0, SubnetId: YOUR-PRIVATE-SUBNET, Groups: [YOUR-SECURITY-GROUP], AssociatePublicIpAddress: false}
@@ -46,9 +48,13 @@ available_node_types:
       InstanceType: g5.12xlarge
       IamInstanceProfile: {Name: YOUR-WORKER-PROFILE}
 
+initialization_commands:
+  - aws ecr get-login-password --region us-east-1 | docker login --username AWS --password-stdin YOUR-REGISTRY
 setup_commands: []
 head_setup_commands: []
 head_start_ray_commands:
+  - ray stop
   - ray start --head --port=6379 --dashboard-host=127.0.0.1 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
+  - ray stop
   - ray start --address=$RAY_HEAD_IP:6379

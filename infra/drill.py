@@ -1,6 +1,6 @@
-"""Breaks a two-node training at random moments, and checks that it ends as an undisturbed one does.
+"""Breaks a training on two hosts at random moments, and checks that it ends as an undisturbed one.
 
-It starts a stack of its own, and harms only that stack's processes.
+It starts a stack in a network of its own, and harms only that stack's processes. It needs root.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,105 +23,160 @@ import psutil
 from data_io import storage
 from data_io.synthetic.ground import write_ground_scenes
 from detectors.errors import RunError
+from infra import hosts
+from infra.relay import Relay
 from infra.services import BUCKET, Stack, kill_tree, wait_until
 from ray_jobs.store.home import Home
-from ray_jobs.store.runs import Progress, Run
+from ray_jobs.store.runs import History, Run
 from ray_jobs.tracking import Tracker
 
-FAULTS = ("worker", "driver", "node", "upload", "mlflow", "cache", "s3")
-OUTAGE_SECONDS = 30
-EPOCHS_PER_FAULT = 8
+FAULTS = ("worker", "driver", "node", "upload", "mlflow", "cache", "cut", "drain", "sigterm", "damage", "500s", "s3")
+OUTAGE_SECONDS = 20
 SETTINGS = ("model.scale=n", "recipe.batch=4", "recipe.crop=96", "workers=2", "device=cpu")
+EPOCHS = 24
+
+
+class HostStack(Stack):
+    """A stack whose Ray has a head and two hosts, which reach the store through a relay."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, nodes=3, cores=1, usual_ports=False)
+        self.relay = Relay(hosts.HEAD, self.ports["s3"])
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return super().environment | {"AWS_ENDPOINT_URL": self.relay.url}
+
+    def _ray(self, home: Path) -> tuple[list[str], dict[str, str], dict[str, object]]:
+        variables, local = dict(super()._ray(home)[1]), self.folder / "l"  # a socket's path must be short
+        (local / "tmp").mkdir(parents=True)
+        del variables["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"]
+        variables |= {"TMPDIR": str(local / "tmp"), "SATDET_CACHE": str(local / "cache")}
+        variables |= {"RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}  # `ray start` reports once anyway
+        numbers = map(str, (self.ports["ray"], self.ports["dashboard"], 2, 1))
+        return [sys.executable, hosts.__file__, *numbers], variables, {}
 
 
 class Training:
-    """One run in a home of its own.
+    """One run in a home of its own, on the hosts or else on a private Ray.
 
-    Whenever its command ends early, it is given again, as a user would.
+    When a fault is meant to end its command, the command is given again, as a user would.
     """
 
-    def __init__(self, stack: Stack, data: str, epochs: int) -> None:
-        self.stack, self.epochs, self.home = stack, epochs, Home(f"s3://{BUCKET}/drill/{uuid.uuid4().hex}")
+    def __init__(self, stack: HostStack, data: str, on_hosts: bool = True) -> None:
+        self.stack, self.home = stack, Home(f"s3://{BUCKET}/drill/{uuid.uuid4().hex}")
         self._command = [sys.executable, "-m", "ray_jobs", "train", "dcff", "--data", data, "--home", self.home.uri]
-        self._command += [*SETTINGS, f"recipe.epochs={epochs}"]
-        self.commands, self._allowed = 0, 1
+        self._command += [*SETTINGS, f"recipe.epochs={EPOCHS}"]
+        self._environment = os.environ | {"SATDET_CACHE": str(stack.folder / "cache")}
+        if on_hosts:
+            self._environment |= {"RAY_ADDRESS": f"{hosts.HEAD}:{stack.ports['ray']}"}
+            self._environment.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
+        self.commands, self._allowed, self._was_early = 0, 1, False
         self._start()
 
     def _start(self) -> None:
         self.commands += 1
         if self.commands > self._allowed:
             raise RunError(f"The command ended when it should have gone on. See {self.stack.folder / 'drill.log'}.")
-        address = {"RAY_ADDRESS": f"127.0.0.1:{self.stack.ports['ray']}", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         with open(self.stack.folder / "drill.log", "ab") as log:
-            self.driver = psutil.Popen(self._command, env=os.environ | address, stdout=log, stderr=subprocess.STDOUT)
+            self.driver = psutil.Popen(self._command, env=self._environment, stdout=log, stderr=subprocess.STDOUT)
 
     @property
     def run(self) -> Run | None:
         return next(iter(self.home.runs()), None)
 
     def saved(self) -> int:
-        progress = self.run and self.run.read(Progress)
-        return progress.saved if progress else 0
+        history = self.run and self.run.read(History)
+        return len(history.epochs) if history else 0
 
     def has_ended(self) -> bool:
         if self.driver.poll():
             self._start()
         return bool(self.driver.poll() == 0)
 
-    def advance(self) -> bool:
-        """Waits for new checkpoints from living workers.
+    def reach_a_moment(self, chance: random.Random) -> bool:
+        """Waits for both workers, and mostly for a new checkpoint. False if the run has ended.
 
-        False if the run is too near its end for another fault.
+        One fault in four strikes before that checkpoint, while the workers start or resume.
         """
-        time.sleep(1)
-        before = self.saved()
+        before = self.saved() - (chance.random() < 0.25 and not self._was_early)
 
-        def moved() -> bool:
-            time.sleep(0.5)
-            return self.has_ended() or (self.saved() > before and len(self._processes("ray::RayTrainWorker")) == 2)
+        def reached() -> bool:
+            time.sleep(0.3)
+            return self.has_ended() or (len(self._workers()) == 2 and self.saved() > before)
 
-        wait_until(moved, 300, "the training to go on")
-        return not self.has_ended() and self.saved() < self.epochs - EPOCHS_PER_FAULT // 2
+        self._was_early = before < self.saved()
+        wait_until(reached, 300, "the training to go on")
+        time.sleep(chance.uniform(0, 1))
+        return not self.has_ended() and len(self._workers()) == 2
 
-    def _processes(self, marker: str) -> list[psutil.Process]:
+    def _workers(self) -> list[psutil.Process]:
         found, ray = [], self.stack.process("ray")
         for process in ray.children(recursive=True) if ray else ():
             with suppress(psutil.Error):
-                found += [process] * (marker in "".join(process.cmdline()[:1]))
+                found += [process] * ("ray::RayTrainWorker" in "".join(process.cmdline()[:1]))
         return found
 
     def suffer(self, fault: str, chance: random.Random) -> None:
-        workers, s3 = self._processes("ray::RayTrainWorker"), self.stack.process("s3")
-        assert s3 is not None
+        workers, s3, run = self._workers(), self.stack.process("s3"), self.run
+        assert s3 is not None and run is not None
+        victim = chance.choice(workers)
+        host = next(each for each in victim.parents() if "--block" in each.cmdline())
+        ended = workers
         match fault:
             case "worker":
-                chance.choice(workers).kill()
+                victim.kill()
+            case "sigterm":
+                victim.terminate()
+            case "node":
+                kill_tree(host)
+            case "drain":  # as Kubernetes takes a pod away
+                host.terminate()
             case "driver":
                 self._allowed += 1
-                self.driver.kill()
-                psutil.wait_procs(workers, timeout=30)
-            case "node":
-                kill_tree(next(node for node in self._processes("raylet") if "--head" not in node.cmdline()))
+                chance.choice([self.driver.kill, self.driver.terminate])()
             case "upload":  # a paused store holds the next checkpoint in mid-transfer
                 s3.suspend()
                 time.sleep(2)
                 for worker in workers:
                     kill_tree(worker)
                 s3.resume()
-            case "s3":
-                s3.suspend()
-                time.sleep(OUTAGE_SECONDS)
-                s3.resume()
-            case "mlflow":
-                kill_tree(self.stack.process("mlflow"))
-                self.stack.start("mlflow")
+            case "damage":
+                for worker in workers:
+                    worker.suspend()
+                if storage.exists(run.checkpoint):
+                    storage.write_bytes(run.checkpoint, storage.read_bytes(run.checkpoint)[:-1000] + bytes(1000))
+                for worker in workers:
+                    kill_tree(worker)
             case "cache":  # writes fail as on a full disk, once the workers must fetch their shards again
                 self._allowed += 1
                 for worker in workers:
                     worker.rlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
-                for shard in (self.stack.folder / "cache").rglob("*.chips"):
+                for shard in self.stack.folder.glob("host-*/cache/**/*.chips"):
                     shard.unlink()
-                self.driver.wait(120)
+            case _:
+                ended = []
+                self._interrupt(fault, s3)
+        psutil.wait_procs(ended, timeout=120)
+
+    def _interrupt(self, fault: str, s3: psutil.Process) -> None:
+        """The faults that the workers live through."""
+        match fault:
+            case "mlflow":
+                kill_tree(self.stack.process("mlflow"))
+                self.stack.start("mlflow")
+            case "cut":
+                hosts.set_apart(True)
+                time.sleep(OUTAGE_SECONDS)
+                hosts.set_apart(False)
+            case "500s":
+                self.stack.relay.failing = True
+                time.sleep(OUTAGE_SECONDS)
+                self.stack.relay.failing = False
+            case "s3":
+                s3.suspend()
+                time.sleep(OUTAGE_SECONDS)
+                s3.resume()
 
     def finish(self) -> str:
         """The final weights' checksum, once MLflow is seen to hold one whole run of them."""
@@ -139,7 +193,7 @@ class Training:
                 for view, own in zip(found, histories, strict=True)
             ]
 
-        whole = [("FINISHED", list(range(1, self.epochs + 1)))]
+        whole = [("FINISHED", list(range(1, EPOCHS + 1)))]
         if views() != whole:  # MLflow was away at the end
             self._allowed += 1
             self._start()
@@ -149,52 +203,48 @@ class Training:
         return hashlib.sha256(storage.read_bytes(run.weights)).hexdigest()
 
 
-def drill(stack: Stack, rounds: Sequence[Sequence[str]], seed: int = 0) -> int:
-    """Each round is one training that meets its faults in turn. Returns how many struck."""
-    chance, struck = random.Random(seed), 0
-    data = write_ground_scenes(f"s3://{BUCKET}/drill/scenes", train=8, val=2, side=128)
-    epochs = EPOCHS_PER_FAULT * (max(map(len, rounds)) + 1)
-    expected, waiting = None, [[], *map(list, rounds)]
-    while waiting:
-        faults, training, met = waiting.pop(0), Training(stack, data, epochs), []
+def drill(stack: HostStack, faults: list[str], chance: random.Random) -> None:
+    """Trains once on one machine, and then on the hosts until every fault has struck."""
+    data, expected = write_ground_scenes(f"s3://{BUCKET}/drill/scenes", train=8, val=2, side=128), None
+    while faults:
+        training, met = Training(stack, data, on_hosts=expected is not None), []
         try:
-            while faults and training.advance():
-                time.sleep(chance.uniform(0, 0.7))
+            while expected and faults and training.reach_a_moment(chance):
                 met.append(f"{faults[0]} after epoch {training.saved()}")
+                print(f"  {met[-1]}", flush=True)
                 training.suffer(faults.pop(0), chance)
             checksum = training.finish()
         finally:
             kill_tree(training.driver)
-        expected, struck = expected or checksum, struck + len(met)
-        print(f"{checksum[:16]}  {training.commands} command(s)  {', '.join(met) or 'undisturbed'}", flush=True)
-        if checksum != expected:
+        where = f"{len(met)} fault(s) on two hosts" if expected else "undisturbed on one machine"
+        print(f"{checksum[:16]}  {training.commands} command(s), {where}", flush=True)
+        if checksum != (expected := expected or checksum):
             raise RunError("These weights differ from the undisturbed run's.")
-        waiting += [faults] if faults else []
-    return struck
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m infra.drill", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="each meets all seven kinds of fault")
+    parser.add_argument("--faults", type=int, default=40)
+    parser.add_argument("--kinds", nargs="+", choices=FAULTS, default=FAULTS)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    chance = random.Random(arguments.seed)
-    # Training runs on through an outage of storage, and usually ends in it, so that fault comes
-    # last.
-    rounds = [[*chance.sample(FAULTS[:-1], len(FAULTS) - 1), FAULTS[-1]] for _ in range(arguments.rounds)]
-    folder = Path(tempfile.mkdtemp(prefix="satdet-drill-"))
+    hosts.enter_own_network()
+    chance, faults = random.Random(arguments.seed), list[str]()
+    while len(faults) < arguments.faults:
+        faults += chance.sample(arguments.kinds, len(arguments.kinds))
+    folder = Path(tempfile.mkdtemp(prefix="d"))
     folder.chmod(0o711)
-    stack = Stack(folder, nodes=2, cores=1, usual_ports=False)
+    stack = HostStack(folder)
     stack.up()
     os.environ.update(stack.environment)
     try:
-        struck = drill(stack, rounds, arguments.seed)
+        drill(stack, faults[: arguments.faults], chance)
     except RunError as error:
         sys.exit(f"Failed: {error} The logs are in {folder}.")
     finally:
         stack.down()
     storage.remove(str(folder))
-    print(f"{struck} faults. Every run ended with the same weights, and as one MLflow run.")
+    print(f"{arguments.faults} faults. Every run ended with the same weights, and as one MLflow run.")
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ import botocore.exceptions
 import psutil
 
 from detectors.errors import InputError, RunError
+from detectors.threads import local_cores
 from ray_jobs.cluster.resources import private_environment
 from ray_jobs.tracking import ENVIRONMENT
 
@@ -93,7 +94,7 @@ class Stack:
     """
 
     def __init__(self, folder: Path, nodes: int = 1, cores: int | None = None, usual_ports: bool = True) -> None:
-        self.folder, self._shape = folder.resolve(), (nodes, cores or max((os.cpu_count() or 1) // nodes, 1))
+        self.folder, self._shape = folder.resolve(), (nodes, cores or max(local_cores() // nodes, 1))
         self.folder.mkdir(parents=True, exist_ok=True)
         if not (self.folder / "state.json").exists():
             ports = {

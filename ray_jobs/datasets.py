@@ -22,7 +22,7 @@ def prepare_dataset(source: str, out: str, settings: DataSettings, on_cluster: b
             say(f"Preparing {sum(len(job.images) for job in jobs):,} scenes from {source}")
         run = run_in_threads
         if on_cluster:
-            from ray_jobs.cluster.connection import run_on_cluster as run
+            from ray_jobs.cluster.preparation import run_on_cluster as run
         return track(run(jobs), "Preparing" if cutting else "Inspecting", len(jobs))
 
     return prepare(source, out, settings, runner)

@@ -58,14 +58,16 @@ def printable(text: object) -> str:
 
 
 def say(text: str, console: Console = messages) -> None:
-    log.info(text)
-    console.print(printable(text), soft_wrap=True)
+    log.info(shown := printable(text))
+    console.print(shown, soft_wrap=True)
 
 
-def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], console: Console = results) -> None:
+def show_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], console: Console = results, numbers: bool = True
+) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for number, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if number else "left", overflow="fold")
+        table.add_column(heading, justify="right" if number and numbers else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(printable, row))
     if not console.is_terminal:  # a file or a job's log has no edge to fold at

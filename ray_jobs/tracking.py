@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote
@@ -22,6 +23,7 @@ from filelock import FileLock
 
 from data_io import storage
 from data_io.digests import digest
+from data_io.writers import BOX
 from detectors.errors import InputError
 from detectors.evaluation.metrics import Metrics, Scores
 from ray_jobs.store.home import Home
@@ -38,6 +40,9 @@ MAX_NOTE, MAX_NAME = 8000, 250
 NOTE_TAG = "mlflow.note.content"
 EXPERIMENT = "satdet"
 STORE = "mlflow.db"
+REQUIRED = ("mlflow", "torch", "torchvision", "numpy", "rasterio")
+"""What decides a model's output. satdet itself is in no index, so it can't be listed."""
+REFUSED_HOST = "Invalid Host header"
 TOKEN_TAG = "satdet.token"
 KIND = {"mlflow.experimentKind": "custom_model_development"}
 """Without this tag the UI opens on its pages for language models."""
@@ -177,6 +182,7 @@ class Tracker:
             client.log_batch(run_id, entries)
         if result:
             client.log_dict(run_id, _model_card(run_id, run), "MLmodel")
+            client.log_text(run_id, "".join(f"{name}=={version(name)}\n" for name in REQUIRED), "requirements.txt")
             self._log_files(run_id, run.weights, run.picture)
             client.set_terminated(run_id, "FINISHED", ended)
         elif status == "RUNNING":
@@ -279,7 +285,8 @@ class BackgroundTracker:
             return work(self._tracker)
         except Exception as error:  # whatever MLflow, its database or its HTTP client raises
             if not self._warned:
-                say(f"MLflow is not recording ({_first_line(error)}). The same command fills it in later.")
+                fix = "Add its address to the server's --allowed-hosts. " * (REFUSED_HOST in str(error))
+                say(f"MLflow is not recording ({_first_line(error)}). {fix}The same command fills it in later.")
             self._warned = True
             return None
 
@@ -291,7 +298,11 @@ def _first_line(error: Exception) -> str:
 def _model_card(run_id: str, run: Run) -> dict[str, object]:
     """The MLmodel file, which makes the run's artifacts an MLflow model."""
     flavour = {"loader_module": "ray_jobs.prediction.pyfunc", "data": storage.name(run.weights)}
-    return {"run_id": run_id, "flavors": {"python_function": {**flavour, "python_version": platform.python_version()}}}
+    flavours = {"python_function": {**flavour, "python_version": platform.python_version()}}
+    columns = {"scene": "string", "class": "string", **dict.fromkeys(("score", *BOX), "double")}
+    outputs = [{"type": kind, "name": name, "required": True} for name, kind in columns.items()]
+    signature = {"inputs": json.dumps([{"type": "string", "required": True}]), "outputs": json.dumps(outputs)}
+    return {"run_id": run_id, "flavors": flavours, "signature": signature}
 
 
 def _tags(run: Run, description: Description) -> dict[str, str]:

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from data_io import storage
 from detectors.errors import InputError
 from detectors.evaluation.metrics import Metrics
+from ray_jobs.cluster.stopping import saving_on_sigterm
 from ray_jobs.experiment import Experiment
 from ray_jobs.store.lease import Lease
 from ray_jobs.store.runs import Result
@@ -118,8 +119,9 @@ def _profile(planned: Planned, on_cluster: bool) -> None:
 def _launch(planned: Planned, on_cluster: bool, task: RankTask) -> None:
     plan, machines = planned.plan, planned.machines
     if plan.workers == 1 and not on_cluster:  # Ray would add nothing but its start-up time
-        task(plan, planned.run, min(machines.cores[0], torch.get_num_threads()))  # torch heeds OMP_NUM_THREADS
+        with saving_on_sigterm():
+            task(plan, planned.run, min(machines.cores[0], torch.get_num_threads()))  # torch heeds OMP_NUM_THREADS
     else:
         from ray_jobs.training.ray_train import run_on_ray
 
-        run_on_ray(plan, planned.run, task, machines.cores_per_worker(plan.workers))
+        run_on_ray(plan, planned.run, task, machines.placement(plan.workers))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import uuid
+from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -26,11 +27,15 @@ KEYS = {"AWS_ACCESS_KEY_ID": secrets.token_hex(8), "AWS_SECRET_ACCESS_KEY": secr
 class Bucket:
     """`faults` are played, in order, on GETs of shards: "busy" is a 503, "short" a cut body,
     "wrong" a changed one.
+
+    `answer(method, path, is_signed)` may give a status for the proxy to answer with, or "hang up".
     """
 
     uri: str
     fetched: int = 0
     faults: list = field(default_factory=list)
+    calls: list = field(default_factory=list)
+    answer: Callable = lambda *_: None
 
 
 @dataclass
@@ -74,10 +79,12 @@ def _proxy(port, bucket):
         disable_nagle_algorithm = True
 
         def relay(self):
+            sent = self.rfile.read(int(self.headers["Content-Length"] or 0))
+            bucket.calls.append((self.command, self.path))
+            if status := bucket.answer(self.command, self.path, "Authorization" in self.headers):
+                return self.refuse(status)
             upstream = http.client.HTTPConnection("127.0.0.1", port)
-            upstream.request(
-                self.command, self.path, self.rfile.read(int(self.headers["Content-Length"] or 0)), self.headers
-            )
+            upstream.request(self.command, self.path, sent, self.headers)
             reply = upstream.getresponse()
             body = reply.read()
             upstream.close()
@@ -99,6 +106,16 @@ def _proxy(port, bucket):
             self.end_headers()
             self.wfile.write({"short": body[: len(body) // 2], "wrong": body[::-1]}.get(fault, body))
             self.close_connection = fault == "short"
+
+        def refuse(self, status):
+            self.close_connection = status == "hang up"
+            if not self.close_connection:
+                code = {403: "AccessDenied", 500: "InternalError"}.get(status)
+                body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>" if code else "<html>No</html>"
+                self.send_response_only(status)
+                self.send_header("Content-Length", len(body))
+                self.end_headers()
+                self.wfile.write(b"" if self.command == "HEAD" else body.encode())
 
         do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 

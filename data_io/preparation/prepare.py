@@ -26,6 +26,7 @@ from data_io.settings import CONFIGS, DataSettings
 from data_io.yaml_text import read_mapping
 from detectors.errors import DamagedError, InputError
 from detectors.structures import Window
+from detectors.threads import local_cores
 
 CONTACT_SHEET = "contact_sheet.png"
 OWN_NAMES = (MANIFEST, FIRST_MANIFEST, CONTACT_SHEET, FOLDER, "shards", "indexes")
@@ -33,7 +34,7 @@ OWN_NAMES = (MANIFEST, FIRST_MANIFEST, CONTACT_SHEET, FOLDER, "shards", "indexes
 
 def run_in_threads(jobs: Sequence[Job]) -> Iterator[None]:
     """Decoding, compressing and hashing all release the interpreter's lock."""
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+    with ThreadPoolExecutor(min(local_cores(), 16)) as pool:
         yield from pool.map(run_job, jobs)
 
 

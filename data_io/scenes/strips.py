@@ -35,9 +35,9 @@ class RowSpool:
 
     def _fill(self, top: int, bottom: int) -> None:
         self._rows, step = range(0), max(PIECE_PIXELS // self._width, 1)
-        for file in self._files:
-            file.truncate(file.seek(0))
         values, mask = self._files
+        values.seek(0)  # overwriting reuses its pages, which is faster than starting it empty
+        mask.truncate(mask.seek(0))
         for start in range(top, bottom, step):
             piece = self._read(Window(0, start, self._width, min(start + step, bottom)))
             values.write(np.ascontiguousarray(piece.data.swapaxes(0, 1)).data)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import chain, islice
 from typing import Protocol
 
 import torch
@@ -44,7 +45,7 @@ class Source(Protocol):
 
     def follows_crops(self, epoch: int) -> bool: ...
 
-    def training(self, epoch: int, streamed: bool) -> Iterable[Samples]: ...
+    def training(self, epoch: int, streamed: bool, first_step: int) -> Iterable[Samples]: ...
 
     def blank_pixel(self) -> Array: ...
 
@@ -72,17 +73,25 @@ class Feed:
             return None
         return Atlas(self._source.chips(), sizes, self._pixel, self._device)
 
-    def steps(self, epoch: int) -> Generator[Step]:
-        steps = _traced(ahead(self._makers(epoch), 0 if self.atlas else self._source.threads))
+    def steps(self, epoch: int, first: int = 0) -> Generator[Step]:
+        """The epoch's steps, from the one numbered `first`."""
+        steps = _traced(ahead(self._makers(epoch, first), 0 if self.atlas else self._source.threads))
         return self._paced(steps) if self._device.type == "cuda" else steps
 
-    def _makers(self, epoch: int) -> Iterator[Callable[[], Step]]:
-        planned = self._source.training(epoch, streamed=not self.atlas)
+    def _makers(self, epoch: int, first: int) -> Iterator[Callable[[], Step]]:
+        planned = iter(self._source.training(epoch, not self.atlas, first))
+        # Steps are padded in the groups in which they were planned, so the groups must not shift.
+        for group in planned if first else ():
+            if first < len(group.views.gain):
+                planned = chain([group], planned)
+                break
+            first -= len(group.views.gain)
         for samples, tables in ahead((partial(self._tables, each) for each in planned), min(self._source.threads, 1)):
             columns = [table.to(self._device, non_blocking=True).unbind() for table in tables.values()]
             views = own_views(samples, self._ranks)
-            for number, row in enumerate(zip(*columns, strict=True)):
+            for number, row in islice(enumerate(zip(*columns, strict=True)), first, None):
                 yield partial(self._step, samples, views, number, dict(zip(tables, row, strict=True)))
+            first = 0
 
     def _tables(self, samples: Samples) -> tuple[Samples, dict[str, Tensor]]:
         tables = step_tables(samples, self._head, self._tiny_boxes, self._ranks)

@@ -138,27 +138,31 @@ class Learner:
         return losses
 
     def backward(self, step: Step) -> Losses:
-        """Puts the whole batch's gradient in the optimiser,
-        and returns this rank's share of each loss.
-        """
+        """Puts the whole batch's gradient in the optimiser, and returns its losses."""
         with record_function("drawing"):
             images = self._draw(step, self.hardware)
         with record_function("network"), self.hardware.autocast():
             raw = self._network(images, step.tensors)
         with record_function("loss"):
-            losses = self._shares(self._loss(raw, step.tensors, self.settings.tiny_boxes))
+            share, losses = self._share(self._loss(raw, step.tensors, self.settings.tiny_boxes))
             # The papers' rates are for a loss summed over the batch.
-            objective = self.scaler.scale(torch.stack(list(losses.values())).sum() * step.batch)
+            objective = self.scaler.scale(share * step.batch)
         with record_function("backward"):
             gradients = torch.autograd.grad(objective, self._parameters, materialize_grads=True)  # some may be unused
             torch._foreach_copy_(self._gradients, gradients)
             self.ranks.sum(self.optimiser.gradient)
-        return {name: loss.detach() for name, loss in losses.items()}
+        return losses
 
-    def _shares(self, terms: dict[str, LossTerm]) -> Losses:
-        counts = [term.divisor.flatten() for term in terms.values()]
-        totals = self.ranks.sum(torch.cat(counts)).clamp(min=1).split([len(count) for count in counts])
-        return {name: (term.total / total).sum() for (name, term), total in zip(terms.items(), totals, strict=True)}
+    def _share(self, terms: dict[str, LossTerm]) -> tuple[Tensor, Losses]:
+        """This rank's share of the loss, and each term over the whole batch, from one exchange."""
+        own = [part.detach().flatten() for term in terms.values() for part in (term.total, term.divisor)]
+        summed = self.ranks.sum(torch.cat(own)).split([len(part) for part in own])
+        shares, losses = [], {}
+        for (name, term), total, count in zip(terms.items(), summed[::2], summed[1::2], strict=True):
+            divisor = count.clamp(min=1)
+            shares.append((term.total / divisor).sum())
+            losses[name] = (total / divisor).sum() if self.ranks.size > 1 else shares[-1].detach()
+        return torch.stack(shares).sum(), losses
 
     @torch.no_grad()
     def measure_statistics(self, steps: Iterable[Step]) -> None:
@@ -179,8 +183,8 @@ class Learner:
         with self.hardware.autocast():
             raw = self.model(images, step.tensors)
         self._statistics.copy_(statistics)
-        shares = self._shares(self.model.head.loss(raw, step.tensors, self.settings.tiny_boxes))
-        return float(self.ranks.sum(torch.stack(list(shares.values()))).sum())
+        _, losses = self._share(self.model.head.loss(raw, step.tensors, self.settings.tiny_boxes))
+        return float(sum(losses.values()))
 
     def share_statistics(self) -> None:
         """Each rank keeps those of its own images, which doesn't affect training.

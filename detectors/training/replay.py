@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from detectors.hardware import generator
 from detectors.training.drawing import Step
 from detectors.training.ranks import Ranks
 
@@ -108,10 +109,7 @@ class Replayer:
 
     def __init__(self, learn: Callable[[Step], Losses], state: Sequence[Tensor], graphs: Graphs, ranks: Ranks) -> None:
         self._learn, self._state, self._graphs, self._ranks = learn, list(state), graphs, ranks
-        device = state[0].device
-        self._generator = (
-            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        )
+        self._generator = generator(state[0].device)
         self._examples: dict[Hashable, Step] = {}
         self._checked: set[Hashable] = set()
         self._captured: dict[Hashable, _Captured] = {}

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
 from itertools import chain, islice
 
 import torch
 from torch import Tensor
 
-from detectors.checkpoint import Checkpoint
+from detectors.checkpoint import Checkpoint, Unfinished
 from detectors.errors import DeviceMemoryError, RunError
 from detectors.evaluation.metrics import Metrics, compute_metrics
+from detectors.hardware import generator
 from detectors.inference.detect import SCORING_CONFIDENCE, detect
 from detectors.structures import Detections, HeldOutBatch, Truth
 from detectors.training.feed import Feed, Source
@@ -23,6 +25,20 @@ from detectors.training.replay import Losses
 
 MEASURED_PIXELS = 256 * 64**2
 TRIAL_BATCHES, FREEZING_TOLERANCE = 3, 1.05
+
+
+@dataclass
+class _Epoch:
+    """An epoch under way. The sums of its losses stay on the device."""
+
+    started: float
+    frozen: bool
+    steps: int
+    sums: dict[str, Tensor]
+
+    def so_far(self) -> Unfinished:
+        sums, seconds = {name: float(total) for name, total in self.sums.items()}, time.perf_counter() - self.started
+        return Unfinished(steps=self.steps, sums=sums, seconds=seconds, frozen=self.frozen)
 
 
 class Trainer:
@@ -40,13 +56,16 @@ class Trainer:
         """Epochs done, with the fraction of the current one."""
         self.interruption: Exception | None = None
         """Another thread may set this, and the next step raises it."""
+        self.between_steps: Callable[[], None] = lambda: None
+        """Called after each step of `epochs`, when a checkpoint may be taken."""
         self._best: dict[str, Tensor] = {}
+        self._under_way: _Epoch | None = None
+        self._resumed: Unfinished | None = None
 
     def epochs(self) -> Iterator[EpochRecord]:
         """Trains and validates the epochs that are left, and yields after each."""
         for epoch in range(len(self.history), self.learner.settings.epochs):
-            started = time.perf_counter()
-            losses = self._train(epoch)
+            losses, started = self._train(epoch)
             trained = time.perf_counter()
             record = EpochRecord(
                 epoch=epoch + 1,
@@ -63,22 +82,25 @@ class Trainer:
                 self._best = copy.deepcopy(self.learner.ema.state_dict())
             yield record
 
-    def steps(self, epoch: int, may_freeze: bool = True) -> Iterator[Losses]:
-        """Takes the epoch's steps, and yields after each."""
-        # For the layers that draw: stochastic depth, and a two-stage head's samples.
-        torch.manual_seed(hash((self._seed, epoch, self.learner.ranks.rank)))
+    def steps(self, epoch: int, may_freeze: bool = True, first: int = 0) -> Iterator[Losses]:
+        """Takes the epoch's steps from the one numbered `first`, and yields after each."""
         # Whole chips are mostly background. Their statistics would upset weights that were learned
         # on crops.
         self.learner.freeze_statistics(may_freeze and self.data.follows_crops(epoch))
         marks = self._marks(epoch)
         schedule = self.learner.schedule(marks)
         with self._fitting_a_batch(epoch):
-            for number, step in enumerate(self.feed.steps(epoch)):
+            for number, step in enumerate(self.feed.steps(epoch, first), first):
                 if self.interruption:
                     raise self.interruption
+                self._seed_layers(epoch, number)
                 losses = self.learner.step(step, schedule[number])
                 self.progress = marks[number + 1]
                 yield losses
+
+    def _seed_layers(self, epoch: int, step: int) -> None:
+        """For the layers that draw: stochastic depth, and a two-stage head's samples."""
+        generator(self.learner.model.device).manual_seed(hash((self._seed, epoch, step, self.learner.ranks.rank)))
 
     def _measure_statistics(self, epoch: int) -> None:
         """Sets batch norm's running statistics from the final weights on many
@@ -98,7 +120,7 @@ class Trainer:
 
         Early in a training they may not, and freezing would then multiply the loss.
         """
-        torch.manual_seed(hash((self._seed, epoch, self.learner.ranks.rank)))
+        self._seed_layers(epoch, 0)
         with self._fitting_a_batch(epoch):
             trials = [
                 [self.learner.trial_loss(step, frozen) for frozen in (True, False)]
@@ -116,21 +138,33 @@ class Trainer:
         steps = self.data.steps(epoch)
         return [epoch + step / steps for step in range(steps + 1)]
 
-    def _train(self, epoch: int) -> dict[str, float]:
-        sums: dict[str, Tensor] = {}
+    def _begin(self, epoch: int) -> _Epoch:
+        started, resumed, self._resumed = time.perf_counter(), self._resumed, None
+        if resumed:
+            device = self.learner.model.device
+            sums = {name: torch.tensor(total, device=device) for name, total in resumed.sums.items()}
+            return _Epoch(started - resumed.seconds, resumed.frozen, resumed.steps, sums)
         on_whole_chips = self.data.follows_crops(epoch)
         if on_whole_chips and not self.data.follows_crops(epoch - 1):
             self._measure_statistics(epoch - 1)
-        for losses in self.steps(epoch, on_whole_chips and self._freezing_is_harmless(epoch)):
-            sums = {name: loss + sums.get(name, 0) for name, loss in losses.items()}
-        means = self.learner.ranks.sum(torch.stack(list(sums.values()))) / self.data.steps(epoch)
+        return _Epoch(started, on_whole_chips and self._freezing_is_harmless(epoch), 0, {})
+
+    def _train(self, epoch: int) -> tuple[dict[str, float], float]:
+        """The epoch's mean losses, and when it would have started had nothing interrupted it."""
+        own = self._under_way = self._begin(epoch)
+        for losses in self.steps(epoch, own.frozen, own.steps):
+            own.sums = {name: loss + own.sums.get(name, 0) for name, loss in losses.items()}
+            own.steps += 1
+            self.between_steps()
+        self._under_way = None
+        means = torch.stack(list(own.sums.values())) / own.steps
         if not all(self.learner.ranks.gather(bool(means.isfinite().all()) and self.learner.is_finite())):
             kept = f"The checkpoint of epoch {epoch} is kept. " if epoch else ""
             raise RunError(
                 f"The loss or the weights became NaN or infinite in epoch {epoch + 1}. {kept}Lower recipe.lr."
             )
         self.learner.share_statistics()
-        return dict(zip(sums, means.tolist(), strict=True))
+        return dict(zip(own.sums, means.tolist(), strict=True)), own.started
 
     def evaluate(self, split: str, confidence: float | None = None) -> Metrics:
         """Scores the averaged weights.
@@ -170,14 +204,17 @@ class Trainer:
         return self.evaluate("test", validation.confidence)
 
     def checkpoint(self) -> Checkpoint:
+        """Rank 0's is all that any rank needs to go on, also from the middle of an epoch."""
         groups, scaler = self.learner.state()
-        return Checkpoint(groups | {"best": self._best}, scaler, self.history)
+        unfinished = self._under_way.so_far() if self._under_way else self._resumed
+        return Checkpoint(groups | {"best": self._best}, scaler, self.history, unfinished)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.learner.restore(checkpoint.groups, checkpoint.scaler)
         self._best = checkpoint.groups.get("best", {})
-        self.history = list(checkpoint.history)
-        self.progress = float(len(self.history))
+        self.history, self._resumed, self._under_way = list(checkpoint.history), checkpoint.unfinished, None
+        epoch = len(self.history)
+        self.progress = self._marks(epoch)[self._resumed.steps] if self._resumed else float(epoch)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ kind: ConfigMap
 metadata: {name: satdet}
 data:
   SATDET_HOME: s3://YOUR-BUCKET/satdet
+  # Start that server with --allowed-hosts mlflow:5000, or it refuses this address.
   MLFLOW_TRACKING_URI: http://mlflow:5000
 ---
 # Give it the bucket through your cloud's workload identity, so that there is no key to leak.
@@ -20,13 +21,14 @@ spec:
   rayVersion: 2.61.0
   authOptions: {mode: token}
   enableInTreeAutoscaling: true
-  autoscalerOptions: {idleTimeoutSeconds: 300}
+  autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
   headGroupSpec:
     serviceType: ClusterIP
     rayStartParams: {num-cpus: "0"}
     template:
       spec:
         serviceAccountName: satdet
+        restartPolicy: Never
         containers:
           - name: ray-head
             image: &image satdet:0.6.0
@@ -43,6 +45,9 @@ spec:
       template:
         spec:
           serviceAccountName: satdet
+          restartPolicy: Never
+          # Ray drains the node for 30 s after SIGTERM, in which a training writes its checkpoint.
+          terminationGracePeriodSeconds: 45
           tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
           containers:
             - name: ray-worker

@@ -4,7 +4,7 @@ kind: RayJob
 metadata: {name: dcff-ablation}
 spec:
   clusterSelector: {ray.io/cluster: satdet}
-  entrypoint: python -m ray_jobs sweep dcff_ablation --data s3://YOUR-BUCKET/xview workers=4
+  entrypoint: python -m ray_jobs sweep dcff_ablation --data s3://YOUR-BUCKET/xview
   submitterPodTemplate:
     metadata: {labels: {app.kubernetes.io/name: satdet-submitter}}
     spec:

@@ -6,17 +6,15 @@ import logging
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from data_io import storage
-from data_io.preparation.records import Job, run_job
 from detectors.errors import InputError, RunError
-from detectors.hardware import DeviceKind, Hardware, Precision
-from ray_jobs.cluster.resources import REAL_HOME, Machines, cluster_address, local_cores, private_environment
+from detectors.threads import local_cores
+from ray_jobs.cluster.resources import REAL_HOME, cluster_address, private_environment
+from ray_jobs.cluster.stopping import handling_sigterm
 from ray_jobs.gc import raise_gc_threshold
-from ray_jobs.terminal import say
 
 # Ray reads these as it is imported, so this module comes before any other import of it.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -26,7 +24,8 @@ if cluster_address() is None:
 
 import ray
 
-MAX_NODES = 1000
+from ray_jobs.cluster.preemption import save_and_exit
+
 PRIVATE = "satdet_private"
 OBJECT_STORE_BYTES = 256 * 2**20
 """Data does not pass through Ray's object store,
@@ -46,7 +45,8 @@ def connection() -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="satdet-") as private_home:
         try:
             _connect() if cluster_address() else _start(Path(private_home))
-            yield
+            with handling_sigterm(save_and_exit):
+                yield
         finally:
             ray.shutdown()
 
@@ -102,71 +102,3 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
         for name in values.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
-
-
-def require_shared(*uris: str) -> None:
-    if (local := next(filter(storage.is_local, uris), None)) and len(_nodes()) > 1:
-        raise InputError(f"{local} is on one node's disk, and the cluster has several. Use an s3:// URI.")
-
-
-def require_shared_tracking() -> None:
-    if os.environ.get("MLFLOW_TRACKING_URI", "").startswith("sqlite:") and len(_nodes()) > 1:
-        raise InputError(
-            "MLFLOW_TRACKING_URI is a SQLite file on one node, and the cluster has several. Name a server."
-        )
-
-
-def announce_wait(wanted: Mapping[str, float]) -> None:
-    """Says what a request will wait for, if the cluster doesn't have it now."""
-    present = ray.cluster_resources()
-    if missing := [f"{count:g} {name}(s)" for name, count in wanted.items() if count > present.get(name, 0)]:
-        say(f"Waiting for the cluster to have {' and '.join(missing)}.")
-
-
-def cluster_machines(device: DeviceKind | None, precision: Precision | None) -> Machines:
-    """The driver's node may have no GPU, so a worker node is asked what it does well."""
-    on_gpus = device != "cpu" and any(node.get("GPU") for node in _nodes())
-    if device == "cuda" and not on_gpus:
-        raise InputError("device=cuda, but no node of the cluster has a GPU.")
-    nodes = [node for node in _nodes() if node.get("GPU" if on_gpus else "CPU")]
-    if not nodes:
-        raise InputError("No node of the cluster offers a CPU. Start a worker node.")
-    kind: DeviceKind = "cuda" if on_gpus else "cpu"
-    probe = ray.remote(lambda: Hardware.detect(kind, precision))
-    needed = "GPU" if on_gpus else "CPU"
-    announce_wait({needed: 1})
-    if alive := [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get(needed)]:
-        # Asking for the node and for no resource gets an answer from a busy cluster too.
-        visible = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}} if on_gpus else None
-        options = probe.options(num_cpus=0, label_selector={"ray.io/node-id": alive[0]}, runtime_env=visible)
-    else:
-        options = probe.options(num_cpus=int(not on_gpus), num_gpus=int(on_gpus))
-    hardware = ray.get(options.remote())
-    cores, gpus = (tuple(int(node.get(resource, 0)) for node in nodes) for resource in ("CPU", "GPU"))
-    return Machines(cores, gpus, hardware)
-
-
-def run_on_cluster(jobs: Sequence[Job]) -> Iterator[None]:
-    """Preparation's jobs, as Ray tasks."""
-    with connection():
-        require_shared(jobs[0].out, jobs[0].images[0].file.uri)
-        task = ray.remote(run_job)
-        pending = [task.remote(job) for job in jobs]
-        while pending:
-            [done], pending = ray.wait(pending)
-            try:
-                yield ray.get(done)
-            except ray.exceptions.RayTaskError as error:
-                raise (error.cause if isinstance(error.cause, InputError) else error) from None
-
-
-def _nodes() -> list[Mapping[str, float]]:
-    """The resources of each node that the cluster has, or that its autoscaler may start."""
-    scalable = ray._private.state.state.get_cluster_config()  # what Ray Train and Ray Data ask too
-    if scalable and scalable.node_group_configs:
-        return [
-            dict(group.resources)
-            for group in scalable.node_group_configs
-            for _ in range(MAX_NODES if group.max_count < 0 else min(group.max_count, MAX_NODES))
-        ]
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]

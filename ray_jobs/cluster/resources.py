@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from data_io.settings import cache_folder
 from detectors.errors import InputError
+from detectors.threads import local_cores
 from ray_jobs.experiment import Experiment
 
 if TYPE_CHECKING:
@@ -19,12 +20,35 @@ REAL_HOME = "SATDET_USER_HOME"
 
 
 @dataclass(frozen=True)
+class Placement:
+    """What each worker of a run takes, and Ray's strategy for putting them on nodes."""
+
+    workers: int
+    cores: int
+    gpus: float
+    strategy: str = "PACK"
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        return {"CPU": self.cores, "GPU": self.gpus}
+
+    def __str__(self) -> str:
+        each = f"{self.gpus:.2g} GPU and {self.cores} core(s)" if self.gpus else f"{self.cores} core(s)"
+        where = " on one node" * (self.strategy == "STRICT_PACK")
+        return f"{self.workers} workers{where}, each with {each}" if self.workers > 1 else f"one worker with {each}"
+
+
+@dataclass(frozen=True)
 class Machines:
-    """The nodes that can take workers: each one's cores and GPUs, and what they compute in."""
+    """The nodes that can take workers: each one's cores and GPUs, and what they compute in.
+
+    If the cluster `grows`, its autoscaler may start more like them.
+    """
 
     cores: tuple[int, ...]
     gpus: tuple[int, ...]
     hardware: Hardware
+    grows: bool = False
 
     @staticmethod
     def local(experiment: Experiment) -> Machines:
@@ -40,17 +64,31 @@ class Machines:
         on_gpus = self.hardware.kind == "cuda"
         count = experiment.workers or (min(max(self.gpus), experiment.recipe.most_workers()) if on_gpus else 1)
         available, unit = (sum(self.gpus), "GPU") if on_gpus else (sum(self.cores), "core")
-        if count > available:
+        if count > available and not self.grows:
             raise InputError(f"workers={count} needs a {unit} each, and there are {available}. Lower workers.")
         return count
 
-    def slots(self, workers: int, cores: int, gpu_share: float = 1) -> int:
-        """How many runs fit at once, if each worker takes these cores and this share of a GPU."""
+    def slots(self, placement: Placement) -> int:
+        """How many such runs fit at once."""
+        if placement.gpus:
+            seats = [round(gpus / placement.gpus) for gpus in self.gpus]
+        else:
+            seats = [cores // placement.cores for cores in self.cores]
+        pools = seats if placement.strategy == "STRICT_PACK" else [sum(seats)]
+        return max(sum(pool // placement.workers for pool in pools), 1)
+
+    def placement(self, workers: int) -> Placement:
+        """GPU workers that fit on one node wait for one, because an all-reduce between nodes is
+        several times slower.
+        """
         on_gpus = self.hardware.kind == "cuda"
-        seats = (
-            sum(round(gpus / gpu_share) for gpus in self.gpus) if on_gpus else sum(each // cores for each in self.cores)
-        )
-        return max(seats // workers, 1)
+        strategy = "STRICT_PACK" if on_gpus and workers <= max(self.gpus) else "PACK"
+        return Placement(workers, self.cores_per_worker(workers), int(on_gpus), strategy)
+
+    def with_more(self, nodes: int) -> Machines:
+        """These machines and this many more, if the cluster grows."""
+        more = nodes * self.grows
+        return replace(self, cores=self.cores + self.cores[:1] * more, gpus=self.gpus + self.gpus[:1] * more)
 
     def cores_per_worker(self, workers: int) -> int:
         """A GPU's worker gets its share of the node.
@@ -85,7 +123,3 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process, and nothing takes this machine away
         "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program starves the training
     }
-
-
-def local_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

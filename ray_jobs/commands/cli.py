@@ -10,6 +10,7 @@ import typer
 
 from detectors.errors import InputError, RunError
 from ray_jobs.commands import data, prediction, sweeps, training
+from ray_jobs.commands.doctor import doctor
 from ray_jobs.commands.options import Command, Verbose
 from ray_jobs.commands.submit import submit
 from ray_jobs.gc import raise_gc_threshold
@@ -33,6 +34,7 @@ for command in (
         sweeps.report,
     ),
     *(prediction.predict, prediction.evaluate, prediction.score, prediction.heatmap, prediction.export, training.ui),
+    doctor,
 ):
     app.command(cls=Command)(command)
 app.command(context_settings={"allow_interspersed_args": False})(submit)

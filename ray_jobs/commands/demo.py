@@ -5,7 +5,7 @@ from __future__ import annotations
 from data_io import storage
 from data_io.synthetic.granules import write_labelled_granules
 from data_io.synthetic.ground import write_ground_scenes
-from ray_jobs.cluster.resources import local_cores
+from detectors.threads import local_cores
 from ray_jobs.store.home import Home
 
 

@@ -13,6 +13,20 @@ from detectors.errors import InputError, RunError
 from ray_jobs.commands.options import AsJson, DataOption, HomeOption, WeightsArgument, output
 
 
+def _leave_the_head(read: list[str], out: list[str], needs_gpu: bool = True) -> None:
+    """In a job, ends the command once a worker node has run it. `out` are what it writes."""
+    from data_io import storage
+    from ray_jobs.cluster.resources import cluster_address
+    from ray_jobs.store.home import inside_job
+
+    if inside_job() and cluster_address():
+        from ray_jobs.cluster.delegation import delegate
+
+        folders = [storage.parent(storage.locate(each)) for each in out]
+        if (code := delegate([storage.locate(each) for each in read], folders, needs_gpu)) is not None:
+            raise typer.Exit(code)
+
+
 def predict(
     weights: WeightsArgument,
     scenes: Annotated[list[str], typer.Argument(metavar="SCENE...", help="Imagery files, folders or quoted patterns.")],
@@ -87,6 +101,9 @@ def evaluate(
     settings = load_data_settings(given) if given else None
     if not (weights := [argument for argument in arguments if argument not in given]):
         raise InputError("Pass a weights.safetensors, or its run's folder.")
+    from ray_jobs.store.home import home_location
+
+    _leave_the_head([*weights, data], [f"{home_location(home)}/datasets", *([out] if out else [])])
     from ray_jobs.prediction.evaluation import evaluate
     from ray_jobs.prediction.pictures import FILES
     from ray_jobs.terminal import results, say, show_metrics
@@ -108,6 +125,7 @@ def heatmap(
     as_json: AsJson = False,
 ) -> None:
     """Draw where in a scene a network finds its evidence."""
+    _leave_the_head([*weights, scene], [out])
     from ray_jobs.prediction.heatmap import draw_heatmap
     from ray_jobs.terminal import results, say
 
@@ -122,6 +140,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Export weights to ONNX, if ONNX Runtime gives the same output on real input."""
+    _leave_the_head([weights, *([scene] if scene else [])], [out], needs_gpu=False)
     from ray_jobs.prediction.export import export_onnx
     from ray_jobs.terminal import results, say
 

@@ -46,6 +46,7 @@ REMOTE_COMMANDS = (
     "score",
     "heatmap",
     "export",
+    "doctor",
 )
 LOCATIONS = ("data", "source", "out", "home", "weights", "scene", "scenes", "granules", "truth", "found", "ids")
 USER_FOLDER = "given"

@@ -16,7 +16,7 @@ def sweep(
     data: DataOption,
     settings: Settings = None,
     home: HomeOption = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the trials, with what is done.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the trials and their placement.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Train variants over seeds on Ray Tune, and report.
@@ -34,6 +34,8 @@ def sweep(
         print(outcome.model_dump_json())
     elif dry_run:
         show_table(("variant", "seed", "status"), [(trial.name, trial.seed, trial.status) for trial in outcome.trials])
+        for line in outcome.placement:
+            say(line, results)
         if search := definition.file.search:
             say(f"First come {search.trials} probes. The best {search.winners} then join this table.", results)
     else:

@@ -27,6 +27,7 @@ from detectors.evaluation import matching
 from detectors.evaluation.metrics import Metrics, score_with_curves
 from detectors.inference.detect import SCORING_CONFIDENCE
 from detectors.structures import Array, Detections, Window
+from detectors.threads import local_cores
 from ray_jobs.datasets import find_or_prepare
 from ray_jobs.prediction.pictures import FILES, LabelledScene, Scored, write_pictures
 from ray_jobs.prediction.predictor import Predictor, Tiles, weights_file
@@ -181,7 +182,7 @@ def _seen(source: Source, settings: DataSettings, files: Sequence[str], predicto
             continue
         preprocessing = predictor.preprocessing
         if (key := preprocessing.model_dump_json(include={"bands", "imagery"})) not in drawn:
-            with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+            with ThreadPoolExecutor(min(local_cores(), 16)) as pool:
                 drawn[key] = np.array(list(pool.map(partial(_thumbnail, preprocessing, settings), source.images)))
         seen |= thumbnails.copies(drawn[key], predictor.trained_on).keys()
     return sorted(seen)

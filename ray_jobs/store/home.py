@@ -19,10 +19,13 @@ def home_location(location: str | os.PathLike[str] | None) -> str:
     return os.fspath(location or os.environ.get("SATDET_HOME") or DEFAULT)
 
 
+def inside_job() -> bool:
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
 def require_persistent(location: str, option: str) -> str:
     """Refuses a place to write to that would vanish with the job."""
-    inside_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
-    if inside_job and storage.is_local(location) and not os.path.isabs(os.path.expanduser(location)):
+    if inside_job() and storage.is_local(location) and not os.path.isabs(os.path.expanduser(location)):
         raise InputError(f"Ray deletes a job's working folder. Pass {option} with an absolute path or an s3:// URI.")
     return location
 

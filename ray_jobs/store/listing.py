@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -10,8 +9,8 @@ from pydantic import BaseModel
 
 from detectors.evaluation.metrics import Metrics
 from ray_jobs.store.home import Home
-from ray_jobs.store.lease import BEAT_SECONDS
-from ray_jobs.store.runs import Description, Failure, History, Owner, Result, Run
+from ray_jobs.store.lease import is_held
+from ray_jobs.store.runs import Description, Failure, History, Result, Run
 
 
 class ListedRun(BaseModel):
@@ -44,7 +43,7 @@ def _listed(run: Run) -> ListedRun | None:
         name=run.name,
         model=description.title,
         data=description.source,
-        state="done" if result else "running" if _is_alive(run) else "failed" if failure else "stopped",
+        state="done" if result else "running" if is_held(run) else "failed" if failure else "stopped",
         epochs=len(epochs),
         metrics=result.metrics if result else epochs[-1].metrics if epochs else None,
         started_at=description.started_at,
@@ -52,11 +51,3 @@ def _listed(run: Run) -> ListedRun | None:
         command=description.command,
         failure=failure.message if failure else None,
     )
-
-
-def _is_alive(run: Run) -> bool:
-    """A killed command leaves its lease behind, so only a heartbeat that moves tells."""
-    if (owner := run.read(Owner)) is None or not owner.token:
-        return False
-    time.sleep(2.5 * BEAT_SECONDS)
-    return run.read(Owner) != owner

@@ -11,13 +11,14 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel
 
-from data_io import storage
+from data_io import storage, versioned
 from data_io.files import File
 from detectors.errors import DamagedError, require_format, validating
 from detectors.evaluation.metrics import Metrics
 from detectors.training.history import EpochRecord
 
 FORMAT = 1
+REMOTE_POLL_SECONDS = 5.0
 
 
 class Record(BaseModel):
@@ -76,12 +77,15 @@ class Progress(Record):
 class Owner(Record):
     """The command that may write the run.
 
-    `beat` rises while it lives, and `token` is empty once it has left.
+    `beat` rises while it lives, and `token` is empty once it has left. `process` is its
+    id among the processes that share `machine`.
     """
 
     FILE = "owner.json"
     token: str
     beat: int
+    machine: str | None = None
+    process: int | None = None
 
 
 class Cost(Record):
@@ -127,28 +131,32 @@ class Folder:
     def name(self) -> str:
         return storage.name(self.uri)
 
+    def poll_seconds(self, on_disk: float) -> float:
+        """How often to look at a record that changes. Object storage charges for each call."""
+        return on_disk if storage.is_local(self.uri) else max(on_disk, REMOTE_POLL_SECONDS)
+
     def read[Kind: Record](self, kind: type[Kind]) -> Kind | None:
         """A damaged record counts as missing, so the command that wrote it writes it again."""
-        uri = self._location(kind)
-        if not storage.exists(uri):
-            return None
+        return self.parse(kind, versioned.read(self.location(kind)))
+
+    def parse[Kind: Record](self, kind: type[Kind], stored: versioned.Version | None) -> Kind | None:
         try:
-            content = json.loads(storage.read_bytes(uri))
+            content = json.loads(stored.data if stored else b"")
         except ValueError:
             return None
-        with validating(uri):
+        with validating(uri := self.location(kind)):
             require_format(uri, Record.model_validate(content).format, FORMAT)
             return kind(**content)
 
     def write(self, record: Record, replace: bool = True) -> None:
-        uri = self._location(type(record))
+        uri = self.location(type(record))
         replace = replace or (storage.exists(uri) and self.read(type(record)) is None)
         (storage.write_bytes if replace else storage.write_once)(uri, record.model_dump_json(indent=1).encode())
 
     def remove(self, kind: type[Record]) -> None:
-        storage.remove(self._location(kind))
+        storage.remove(self.location(kind))
 
-    def _location(self, kind: type[Record]) -> str:
+    def location(self, kind: type[Record]) -> str:
         return storage.join(self.uri, kind.FILE)
 
 

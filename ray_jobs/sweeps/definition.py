@@ -134,7 +134,7 @@ class Sweep:
 
     def variant(self, own: Mapping[str, Any], name: str | None = None) -> Variant:
         """A key that has no effect in this cell is left out of it, and out of its name."""
-        settings = {"workers": 1, **self.fixed, **self.resolved(own)}
+        settings = {**({"workers": 1} if self.file.per_gpu else {}), **self.fixed, **self.resolved(own)}
         model = settings.pop("model", None)
         if not isinstance(model, str):
             raise InputError(f"{self.name} names no model. Add `model: dcat`, or another name or file.")

@@ -21,6 +21,7 @@ from ray_jobs.background import polling
 from ray_jobs.store.runs import Folder, History, Progress, Result
 from ray_jobs.sweeps.definition import Search, Sweep, Variant
 from ray_jobs.sweeps.mlflow_view import SweepView
+from ray_jobs.sweeps.placing import describe_placement
 from ray_jobs.sweeps.records import SweepManifest, Trial, VariantRecord, read_probes, run_of
 from ray_jobs.sweeps.reports.cost import measure_costs
 from ray_jobs.sweeps.reports.files import write_report
@@ -29,7 +30,7 @@ from ray_jobs.tracking import BackgroundTracker
 from ray_jobs.training.planner import Planned, Planner, open_planner
 from ray_jobs.training.progress import CaptureNotice
 
-POLL_SECONDS = 2.0
+POLL_SECONDS, REMOTE_POLL_SECONDS = 2.0, 10.0
 
 Grid = list[tuple[Variant, list[Planned]]]
 
@@ -45,11 +46,13 @@ class TrialStatus(BaseModel):
 class SweepOutcome(BaseModel):
     """The outcome of `sweep`.
 
-    `sweep` is the folder that holds the report.
+    `sweep` is the folder that holds the report. `placement` says, in a dry run, where the trials
+    would go.
     """
 
     sweep: str
     trials: list[TrialStatus]
+    placement: list[str] = []
 
 
 def run_sweep(
@@ -62,17 +65,16 @@ def run_sweep(
         grid, folder = _plan(sweep, sweep.variants, planner), _folder(sweep, planner)
         search, failures = sweep.file.search, dict[str, str]()
         if dry_run:
-            return _outcome(folder, grid, failures)
+            trials = _trials(grid)
+            lines = describe_placement(trials, [each for each in trials if not each.run.is_done()], sweep.file.per_gpu)
+            return _outcome(folder, grid, failures).model_copy(update={"placement": list(lines)})
         tracker, view = BackgroundTracker(planner.home), SweepView(folder)
         _record(sweep, planner, folder, grid, failures)
         try:
             if search:
                 grid += _plan(sweep, _winners(sweep, search, planner, folder, ray), planner)
                 _record(sweep, planner, folder, grid, failures)
-            # Seed by seed, so that an unfinished sweep already has every row.
-            trials = list(
-                {each.run: each for row in zip(*(own for _, own in grid), strict=True) for each in row}.values()
-            )
+            trials = _trials(grid)
             pending = [planned for planned in trials if not planned.run.is_done()]
             say(f"Sweep {folder.name}: {len(trials) - len(pending)} of {len(trials)} trials are done.")
             if pending:
@@ -101,6 +103,11 @@ def run_sweep(
 
 def _plan(sweep: Sweep, variants: Sequence[Variant], planner: Planner) -> Grid:
     return [(variant, [planner.plan(variant.with_seed(seed)) for seed in sweep.file.seeds]) for variant in variants]
+
+
+def _trials(grid: Grid) -> list[Planned]:
+    """Seed by seed, so that an unfinished sweep already has every row."""
+    return list({each.run: each for row in zip(*(own for _, own in grid), strict=True) for each in row}.values())
 
 
 def _folder(sweep: Sweep, planner: Planner) -> Folder:
@@ -178,7 +185,7 @@ def _following(grid: Grid, pending: Sequence[Planned], tracker: BackgroundTracke
         bar.update(task, completed=len(pending) - len(waiting) + shares)
         tracker.update(lambda mlflow: view.sync_running(mlflow, started))
 
-    with bar, polling(look, POLL_SECONDS):
+    with bar, polling(look, POLL_SECONDS if storage.is_local(pending[0].run.uri) else REMOTE_POLL_SECONDS):
         yield
 
 

@@ -25,7 +25,8 @@ from ray_jobs.background import in_background
 from ray_jobs.store.lease import Lease
 from ray_jobs.store.runs import Folder, History, Run
 from ray_jobs.sweeps.definition import Choices, Range, Search, Sweep, label
-from ray_jobs.sweeps.ray_tune import TrialResources, fit, measured_per_gpu
+from ray_jobs.sweeps.placing import trial_placement
+from ray_jobs.sweeps.ray_tune import fit, launch_trial, measured_per_gpu
 from ray_jobs.sweeps.records import Probe
 from ray_jobs.terminal import say
 from ray_jobs.training.planner import Planner
@@ -47,7 +48,7 @@ def run_probes(sweep: Sweep, search: Search, planner: Planner, folder: Folder, e
     baseline = planner.plan(sweep.variants[0].experiment)
     extremes = (planner.plan(variant.experiment) for variant in sweep.extremes())
     per_gpu = sweep.file.per_gpu or measured_per_gpu(baseline.machines, chain([baseline], extremes), search.trials)
-    resources = TrialResources.of(baseline, search.trials, per_gpu)
+    placement = trial_placement(baseline, search.trials, per_gpu)
 
     def probe(point: dict[str, Any]) -> None:
         set_up_worker()
@@ -56,7 +57,7 @@ def run_probes(sweep: Sweep, search: Search, planner: Planner, folder: Folder, e
         planned.describe()
         os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = "300"  # Tune would give a stopped trial 2 s to end
         lease, epochs = Lease(planned.run), planned.plan.recipe.epochs
-        training = in_background(lambda: lease.run_until_done(lambda token: resources.launch(planned, token)))
+        training = in_background(lambda: lease.run_until_done(lambda token: launch_trial(planned, placement, token)))
         try:
             for record in _epochs(planned.run, training):
                 score, epoch = record.metrics.map50_95, record.epoch
@@ -89,11 +90,12 @@ def run_probes(sweep: Sweep, search: Search, planner: Planner, folder: Folder, e
     count = search.trials - len(earlier)
     fit(
         probe,
-        resources,
+        baseline.machines,
+        placement,
         planner.home,
         {},
+        proposer,
         [_ProbeWriter(folder, len(earlier), search.trials)],
-        search_alg=proposer,
         scheduler=stopper,
         num_samples=count,
     )
@@ -117,7 +119,7 @@ def _epochs(run: Run, training: Future[None]) -> Iterator[EpochRecord]:
     """Each epoch as it reaches storage, until the training ends."""
     ended, seen = False, 0
     while not ended:
-        ended = bool(wait([training], POLL_SECONDS).done)
+        ended = bool(wait([training], run.poll_seconds(POLL_SECONDS)).done)
         history = run.read(History)
         for record in history.epochs[seen:] if history else ():
             seen = record.epoch

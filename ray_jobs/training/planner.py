@@ -133,13 +133,20 @@ class Planner:
         """Refuses what these machines can never give."""
         key = experiment.device, experiment.precision
         if key not in self._machines and self.on_cluster:
-            from ray_jobs.cluster.connection import cluster_machines
+            from ray_jobs.cluster.capacity import cluster_machines
+            from ray_jobs.cluster.shared_paths import require_shared
 
             self._machines[key] = cluster_machines(*key)
+            require_shared([self.data], [self.home.uri])
         machines = self._machines[key] = self._machines.get(key) or Machines.local(experiment)
         if experiment.sync_norm and (machines.workers(experiment) == 1 or machines.hardware.kind != "cuda"):
             raise InputError("sync_norm has no effect without several workers on GPUs.")
-        machines.workers(experiment)
+        placement = machines.placement(machines.workers(experiment))
+        if machines.grows and placement not in self._checked:
+            from ray_jobs.cluster.capacity import require_room
+
+            require_room(placement)
+            self._checked.add(placement)
         return machines
 
     def plan(self, experiment: Experiment) -> Planned:
@@ -184,10 +191,11 @@ class Planner:
         if experiment.init is None:
             return None, None
         uri = weights_file(experiment.init)
-        if self.on_cluster:
-            from ray_jobs.cluster.connection import require_shared
+        if self.on_cluster and uri not in self._checked:
+            from ray_jobs.cluster.shared_paths import require_shared
 
-            require_shared(uri)
+            require_shared([uri])
+            self._checked.add(uri)
         data = read_weights(uri)
         weights = Weights.from_bytes(data, uri)
         wanted, held = (
@@ -223,9 +231,7 @@ def open_planner(
     if in_process or cluster_address() is None:
         yield Planner(source, place, on_cluster=False)
         return
-    from ray_jobs.cluster import connection as cluster
+    from ray_jobs.cluster.connection import connection
 
-    with cluster.connection():
-        cluster.require_shared(place.uri, source)
-        cluster.require_shared_tracking()
+    with connection():
         yield Planner(source, place, on_cluster=True)

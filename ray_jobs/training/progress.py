@@ -56,7 +56,7 @@ def showing_progress(run: Run, epochs: int, tracker: BackgroundTracker, logs: bo
         say(f"Resuming after epoch {shown}.")
     tracker.update(lambda mlflow: mlflow.sync(run, "RUNNING"))
     try:
-        with bar, polling(look, POLL_SECONDS):
+        with bar, polling(look, run.poll_seconds(POLL_SECONDS)):
             try:
                 yield
             finally:

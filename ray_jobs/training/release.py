@@ -9,7 +9,7 @@ TRAINING_VERSION = 1
 
 That renames every run.
 """
-RELEASED_CODE = "054dd87877623ea9"
+RELEASED_CODE = "b2070fa26f0744c8"
 """The digest of the code as released. A test fails when it is stale."""
 TRAINING_CODE = ("data_io", "detectors")
 

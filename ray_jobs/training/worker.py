@@ -15,7 +15,8 @@ from data_io.loader import HELD_OUT_PIXELS, Loader
 from detectors import boxes as box_ops
 from detectors.build import build_model, fit_to_boxes
 from detectors.checkpoint import Checkpoint
-from detectors.errors import DamagedError, InputError, RunError, WorkerError
+from detectors.errors import DamagedError, InputError, PreemptedError, RunError, WorkerError
+from detectors.hardware import Hardware
 from detectors.spec import ModelSpec
 from detectors.structures import Array
 from detectors.training.learner import Learner
@@ -41,6 +42,7 @@ def make_trainer(plan: Plan, cores: int) -> tuple[Trainer, Loader, ModelSpec]:
     """This rank's trainer before its first step,
     with its data and the spec as fitted to that data.
     """
+    Hardware.detect(plan.hardware.kind)  # the plan may have been made on another node
     on_cpu = plan.hardware.kind == "cpu"
     torch.set_num_threads(cores if on_cpu else 1)
     ranks, manifest = Ranks(), plan.dataset.manifest
@@ -76,7 +78,7 @@ def train_rank(plan: Plan, run: Run, cores: int, token: str) -> None:
     with logging_to(run, f"rank-{rank}"):
         try:
             _train(plan, run, cores, token)
-        except (InputError, LeaseLostError):
+        except (InputError, LeaseLostError, PreemptedError):
             raise
         except RunError as error:
             raise type(error)(f"{error} The log is in {run.logs}.") from error
@@ -94,8 +96,8 @@ def _train(plan: Plan, run: Run, cores: int, token: str) -> None:
     del saved
     resumed_from_epoch = len(trainer.history)
     log.debug(
-        "Training from epoch %d with torch %s, %d core(s): %s",
-        resumed_from_epoch,
+        "Training from epoch %.2f with torch %s, %d core(s): %s",
+        trainer.progress,
         torch.__version__,
         cores,
         plan.parameters(),

@@ -1,24 +1,34 @@
 """Against moto, and against SeaweedFS where it is installed."""
 
+import json
+import os
+import re
+import sys
+import time
 from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 import pytest
-from botocore.exceptions import EndpointConnectionError
+import s3fs
 from PIL import Image
 
-from data_io import storage
+from data_io import access, storage, versioned
 from data_io.preparation.prepare import prepare
 from data_io.scenes.opening import open_scene
 from data_io.synthetic.granules import generate_granule, write_granule
 from detectors.errors import InputError, UnreachableError
 from detectors.structures import Window
+from ray_jobs.background import in_background
 from ray_jobs.experiment import load_experiment
+from ray_jobs.store import lease, runs
+from ray_jobs.store.lease import Lease, require_lease
+from ray_jobs.store.runs import Run
 from ray_jobs.train import train
 from tests import making
 from tests.data_io.test_places import with_side_files
 from tests.data_io.test_values import netcdf
+from tests.servers import KEYS
 
 
 @pytest.fixture(autouse=True)
@@ -107,29 +117,103 @@ def test_a_missing_key_is_named(s3):
 
 
 @pytest.mark.parametrize("prefix", ["../", "/content/set/"])
-def test_a_data_yaml_at_the_top_of_a_bucket_never_leads_to_another(s3, scenes, dataset, prefix, monkeypatch):
+def test_a_data_yaml_at_the_top_of_a_bucket_never_leads_to_another(s3, scenes, dataset, prefix):
     upload(Path(scenes).parent, s3.uri)
     description = Path(scenes).read_text().replace("images/", f"{prefix}images/")
     storage.write_bytes(f"{s3.uri}/data.yaml", description.encode())
-    asked, filesystem = [], storage.filesystem
-    monkeypatch.setattr(storage, "filesystem", lambda uri: asked.append(uri) or filesystem(uri))
     assert prepare(s3.uri, f"{s3.uri}/prepared").fingerprint == dataset.fingerprint
-    assert all(uri.startswith(s3.uri) for uri in asked)
+    assert {re.split("[/?]", path)[1] for _, path in s3.calls} == {s3.uri.removeprefix("s3://")}
 
 
-def test_an_outage_is_waited_out_but_a_store_that_never_answered_is_not(s3, monkeypatch):
+def failing(count, status):
+    """For `s3.answer`: the next calls get this answer."""
+    left = [status] * count
+    return lambda *_: left.pop() if left else None
+
+
+@pytest.fixture
+def no_backoff(monkeypatch):
+    """The clients' own retries are few, so that a short outage outlasts them."""
+    monkeypatch.setitem(access.S3_RETRIES, "max_attempts", 0)
+    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
+
+
+@pytest.mark.parametrize("status", [500, 502, "hang up"])
+def test_a_failing_store_is_waited_out_and_a_file_never_seems_missing(s3, status, no_backoff):
     storage.write_once(f"{s3.uri}/a", b"first"), storage.write_once(f"{s3.uri}/a", b"second")
-    filesystem, refusals = storage.filesystem, []
+    for call, expected in ((storage.exists, True), (storage.read_bytes, b"first")):
+        s3.answer = failing(1, status)
+        assert call(f"{s3.uri}/a") == expected
 
-    def refusing(uri):
-        refusals.append(uri)
-        if len(refusals) <= 2:
-            raise EndpointConnectionError(endpoint_url="the store")
-        return filesystem(uri)
 
-    monkeypatch.setattr(storage, "filesystem", refusing)
-    assert storage.read_bytes(f"{s3.uri}/a") == b"first" and len(refusals) == 3
-    refusals.clear()
+def test_a_store_that_never_answered_is_reported_at_once(s3, no_backoff):
+    s3.answer = failing(1, "hang up")
     with pytest.raises(UnreachableError, match="Check the network"):
-        storage.read_bytes("s3://elsewhere/a")
-    assert len(refusals) == 1
+        storage.read_bytes(f"{s3.uri}/a")
+
+
+@pytest.mark.parametrize("status", [500, "hang up"])
+def test_a_failure_in_the_middle_of_a_scene_is_waited_out(s3, tmp_path, status, no_backoff):
+    pixels = np.random.default_rng(0).integers(256, size=(1, 2000, 2000), dtype=np.uint8)
+    storage.write_bytes(f"{s3.uri}/a.tif", making.raster(tmp_path / "a.tif", pixels, tiled=True).read_bytes())
+    with open_scene(f"{s3.uri}/a.tif") as scene:
+        s3.answer = failing(1, status)
+        assert (scene.read(scene.extent) == pixels).all() and not s3.answer()
+
+
+@pytest.mark.parametrize("has_keys", [False, True])
+def test_a_public_bucket_is_read_with_no_keys_or_with_a_role_that_may_not(s3, s3_server, monkeypatch, has_keys):
+    bucket, client = s3.uri.removeprefix("s3://"), s3_server.client()
+    client.put_object(Bucket=bucket, Key="day/a", Body=b"granule")
+    resources = [f"arn:aws:s3:::{bucket}", f"arn:aws:s3:::{bucket}/*"]
+    statement = {
+        "Effect": "Allow",
+        "Principal": "*",
+        "Action": ["s3:GetObject", "s3:ListBucket"],
+        "Resource": resources,
+    }
+    client.put_bucket_policy(Bucket=bucket, Policy=json.dumps({"Version": "2012-10-17", "Statement": [statement]}))
+    s3.answer = lambda method, path, is_signed: is_signed and 403
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+    for name in () if has_keys else KEYS:
+        monkeypatch.delenv(name)
+    storage.require_store(s3.uri)
+    assert [storage.read_bytes(file.uri) for file in storage.list_files(f"{s3.uri}/day")] == [b"granule"]
+
+
+def test_a_refusal_of_a_private_bucket_names_the_keys(s3):
+    s3.answer = lambda *_: 403
+    with pytest.raises(InputError, match=r"Check the AWS_\* variables"):
+        storage.exists(f"{s3.uri}/a")
+
+
+def test_of_many_that_replace_one_version_only_one_does(s3, tmp_path):
+    for uri in (f"{s3.uri}/a", str(tmp_path / "a")):
+        seen = None
+        for _ in range(2):
+            swaps = [versioned.swap(uri, seen, os.urandom(8)) for _ in range(3)]
+            assert swaps == [versioned.read(uri), None, None]
+            seen = swaps[0]
+
+
+def test_a_lease_outlasts_an_outage_and_costs_few_calls(s3, monkeypatch, no_backoff):
+    monkeypatch.setattr(runs, "REMOTE_POLL_SECONDS", 0.3)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.3)
+    run, holders, rival = Run(f"{s3.uri}/run"), [], None
+
+    def hold(token):
+        nonlocal rival
+        s3.calls.clear(), time.sleep(1)
+        assert {method for method, _ in s3.calls} == {"PUT"} and len(s3.calls) <= 4
+        rival = in_background(lambda: Lease(run).run_until_done(lambda _: holders.append("rival") or sys.exit()))
+        time.sleep(0.5)
+        s3.answer = lambda *_: 500
+        time.sleep(3)
+        s3.answer = lambda *_: None
+        time.sleep(2.5)
+        require_lease(run, token)
+        holders.append("owner"), sys.exit()
+
+    with pytest.raises(SystemExit):
+        Lease(run).run_until_done(hold)
+    assert isinstance(rival.exception(10), SystemExit) and holders == ["owner", "rival"]

@@ -13,11 +13,17 @@ import torch
 
 from data_io.dataset import Dataset
 from detectors.checkpoint import Checkpoint
+from detectors.errors import InputError
 from detectors.hardware import Hardware
 from detectors.inference.detect import Proposals, select
+from detectors.layers.attention import CBAM
+from detectors.layers.context import ContextBlock
+from detectors.layers.convolution import triton_works
+from detectors.layers.mdrc import MDRC
 from detectors.training.optimisers import Optimiser
 from detectors.training.profiling import memory_share, time_steps
 from tests import making
+from tests.detectors.test_norm_kernels import SHAPES, fused_norm_errors
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CROPS = ("recipe.crop=64", "recipe.batch=8", "recipe.full_size_batch=2", "recipe.epochs=10")
@@ -79,9 +85,9 @@ def test_after_a_failed_capture_a_training_learns_eagerly(dataset, wait, monkeyp
     assert learns(trainer) and trainer.learner.capture_failure
 
 
-def test_a_rate_that_is_frozen_into_the_graph_is_caught(dataset, monkeypatch):
-    step, rates = Optimiser.step, iter(0.001 * 2.0 ** np.arange(9))
-    monkeypatch.setattr(Optimiser, "step", lambda each: (each.rate.fill_(float(next(rates))), step(each)))
+def test_a_graph_that_differs_from_the_eager_step_is_caught(dataset, monkeypatch):
+    step, capturing = Optimiser.step, torch.cuda.is_current_stream_capturing
+    monkeypatch.setattr(Optimiser, "step", lambda each: (each.rate.mul_(0.5 if capturing() else 1), step(each)))
     trainer = on_gpu(dataset, "yolov5s")
     list(trainer.steps(0))
     assert "another result" in trainer.learner.capture_failure
@@ -95,6 +101,34 @@ def test_streamed_chips_train_and_a_checkpoint_restores_into_the_graph(dataset):
     trainer.restore(Checkpoint.from_bytes(saved[1], "file"))
     assert next(trainer.epochs()).losses == pytest.approx(unbroken, rel=0.1)
     assert trainer.learner.capture_failure is None
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-3), (torch.float16, 1e-3)])
+def test_the_fused_norm_equals_torchs(dtype, error):
+    assert triton_works()
+    assert max(fused_norm_errors("cuda", dtype, [*SHAPES, (8, 32, 100, 100)])) < error
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: MDRC(16, 32, [2, 3], stride=2), lambda: CBAM(16), lambda: ContextBlock(16)],
+    ids=["mdrc", "cbam", "context"],
+)
+def test_a_layer_with_a_path_of_its_own_for_gpus_equals_the_cpus(make, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.manual_seed(0)
+    layer, x, results = make(), torch.randn(2, 16, 12, 10).contiguous(memory_format=torch.channels_last), []
+    for device in ("cpu", "cuda"):
+        own = x.to(device).detach().requires_grad_()
+        y = layer.to(device, memory_format=torch.channels_last)(own)
+        results.append([each.cpu() for each in (y, *torch.autograd.grad(y.square().sum(), [own, *layer.parameters()]))])
+    assert all((actual - expected).norm() <= 1e-3 * expected.norm() for expected, actual in zip(*results, strict=True))
+
+
+def test_a_card_that_torch_cannot_use_is_an_error(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(InputError, match="There is an NVIDIA card here"):
+        Hardware.detect()
 
 
 def test_mask_rcnn_trains_eagerly(dataset):

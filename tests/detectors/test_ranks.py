@@ -59,14 +59,19 @@ def validation(uri, folder):
 
 
 def resumes_exactly(uri):
+    """From rank 0's checkpoint, in the middle of the second epoch."""
     unbroken, resumed = (making.trainer(Dataset.find(uri), "yolov8s") for _ in range(2))
-    for record in unbroken.epochs():
-        if record.epoch == 1:
-            saved = Ranks().gather(unbroken.checkpoint().to_bytes())[0]
-    resumed.restore(Checkpoint.from_bytes(saved, "file"))
+    saved = []
+    unbroken.between_steps = lambda: (
+        unbroken.progress > 1 and not saved and saved.append(unbroken.checkpoint().to_bytes())
+    )
+    list(unbroken.epochs())
+    resumed.restore(Checkpoint.from_bytes(Ranks().first(saved[0]), "file"))
+    assert 1 < resumed.progress < 2
     list(resumed.epochs())
     first, second = (trainer.learner.ema.state_dict() for trainer in (unbroken, resumed))
-    return all(torch.equal(first[name], second[name]) for name in first)
+    same_losses = unbroken.history[1].losses == resumed.history[1].losses
+    return same_losses and all(torch.equal(first[name], second[name]) for name in first)
 
 
 def measure(folder):

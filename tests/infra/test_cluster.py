@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,6 @@ import satdet
 from data_io import storage
 from data_io.synthetic.ground import write_ground_scenes
 from detectors.errors import InputError
-from infra.drill import drill
 from infra.services import Stack, program
 from ray_jobs.prediction.predictor import Predictor
 from ray_jobs.store.home import Home
@@ -125,7 +125,6 @@ def test_submit_sends_the_users_files_and_the_commit(stack, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (f"--data {DATA} --home /tmp/home", "is on one node's disk"),
         (f"--data {DATA} --home s3://missing/home", "The bucket s3://missing does not exist"),
         (f"--data {DATA} workers=5", "workers=5 needs a core each, and there are 4"),
     ],
@@ -134,8 +133,14 @@ def test_a_job_that_cannot_work_is_refused_with_code_2(stack, arguments, message
     assert message in making.satdet("submit", "train", "dcff", *arguments.split(), expect=2).stdout
 
 
-def test_a_short_fault_drill(stack):
-    assert drill(stack, [["worker"]]) == 1
+def test_the_doctor_checks_every_node(stack):
+    checks = making.satdet_json("submit", "doctor", "--data", DATA)
+    assert all(check["passed"] for check in checks), checks
+    counts = Counter(check["check"] for check in checks)
+    assert counts == dict.fromkeys(("versions", "step", "storage", "data"), 2) | dict.fromkeys(
+        ("MLflow", "workers", "all-reduce"), 1
+    )
+    assert checks[-1]["detail"] == "2 workers, with gloo"
 
 
 def test_nothing_holds_a_secret_or_listens_beyond_loopback(stack, trained):

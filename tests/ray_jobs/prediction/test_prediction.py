@@ -263,6 +263,8 @@ def test_a_run_loads_as_an_mlflow_model(demo, inbox, tmp_path):
     artifacts = Tracker(Home.at(demo.home)).client.get_run(demo.mlflow_run_id).info.artifact_uri
     import mlflow  # after the tracker has switched its telemetry off
 
-    table = mlflow.pyfunc.load_model(artifacts).predict([str(path) for path in inbox.iterdir()])
+    model = mlflow.pyfunc.load_model(artifacts)
+    table = model.predict([str(path) for path in inbox.iterdir()])
+    assert model.metadata.get_output_schema().input_names() == list(table.columns)
     assert len(table) == predict_files(demo.run, [inbox], tmp_path / "found.csv").detections > 0
     assert list(table.columns[:3]) == ["scene", "class", "score"]

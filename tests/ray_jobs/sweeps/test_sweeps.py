@@ -17,6 +17,7 @@ from ray_jobs.store.runs import Folder, History, Result, Run
 from ray_jobs.sweeps import sharing
 from ray_jobs.sweeps.definition import load_sweep
 from ray_jobs.sweeps.driver import run_sweep
+from ray_jobs.sweeps.placing import describe_placement, trial_placement
 from ray_jobs.sweeps.records import read_probes
 from ray_jobs.sweeps.reports import formats
 from ray_jobs.sweeps.reports.files import write_report
@@ -94,11 +95,18 @@ def test_the_whole_grid_is_checked_first(tmp_path, text, settings, message):
     [(4, 4, 1, 50, (12, 1, 2)), (4, 1, 3, 50, (4, 1 / 3, 24)), (0, 2, 1, 500, (1, 0, 48)), (0, 1, 1, 4, (24, 0, 4))],
 )
 def test_concurrency_follows_from_the_cluster(dataset, gpus, workers, per_gpu, trials, expected):
-    from ray_jobs.sweeps.ray_tune import TrialResources
-
     machines = Machines((48, 48), (gpus, gpus), Hardware("cuda" if gpus else "cpu", "bfloat16"))
-    shape = TrialResources.of(Planned(None, replace(plan(dataset), workers=workers), None, machines), trials, per_gpu)
-    assert (shape.cores, shape.gpus, shape.slots) == expected
+    shape = trial_placement(Planned(None, replace(plan(dataset), workers=workers), None, machines), trials, per_gpu)
+    assert (shape.cores, shape.gpus, machines.slots(shape)) == expected
+
+
+@pytest.mark.parametrize(("trials", "advised"), [(2, False), (8, True), (50, True)])
+def test_a_dry_run_says_when_trials_of_one_gpu_would_finish_sooner(dataset, trials, advised):
+    machines = Machines((48, 48), (4, 4), Hardware("cuda", "bfloat16"))
+    planned = [Planned(None, replace(plan(dataset), workers=4), None, machines)] * trials
+    first, *advice = describe_placement(planned, planned, None)
+    assert first == f"{trials} trial(s) take 4 workers on one node, each with 1 GPU and 12 core(s). 2 run at once."
+    assert bool(advice) == advised
 
 
 @pytest.mark.parametrize(

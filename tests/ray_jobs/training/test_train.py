@@ -31,6 +31,7 @@ from ray_jobs.store.lease import LeaseLostError
 from ray_jobs.store.runs import Description, History, Owner, Result, Run
 from ray_jobs.tracking import Tracker
 from ray_jobs.train import train
+from ray_jobs.training import checkpoint_writer
 from ray_jobs.training.checkpoint_writer import CheckpointWriter
 from ray_jobs.training.plan import Plan
 from ray_jobs.training.planner import open_planner
@@ -66,6 +67,7 @@ def test_mlflow_shows_the_values_that_were_used(scenes, shared_home):
     assert data.metrics["result/map50"] == outcome.metrics.map50 and "val_map50/ship" in data.metrics
     assert {file.path for file in client.list_artifacts(outcome.mlflow_run_id)} == {
         "MLmodel",
+        "requirements.txt",
         "weights.safetensors",
         "predictions.png",
     }
@@ -83,7 +85,7 @@ def test_the_same_command_returns_the_finished_run_and_another_setting_never_doe
     assert other.mlflow_run_id != first.mlflow_run_id and not making.same_bytes(other.weights, first.weights)
 
 
-@pytest.mark.parametrize(("ending", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(("ending", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_killed_run_resumes_to_identical_weights_in_one_mlflow_run(scenes, shared_home, tmp_path, ending, code):
     settings = [*making.QUICK, "recipe.epochs=12", "recipe.crop=96"]
     arguments = ["train", "yolov8s", "--data", scenes, "--home", tmp_path / "broken", "--in-process", *settings]
@@ -92,12 +94,37 @@ def test_a_killed_run_resumes_to_identical_weights_in_one_mlflow_run(scenes, sha
         process.send_signal(ending)
         assert "Traceback" not in process.communicate()[1]
     assert process.returncode == code
+    [log] = tmp_path.glob("broken/runs/*/logs/rank-0.log")
+    assert ending != signal.SIGTERM or "Saved on notice" in log.read_text()
     resumed = making.satdet_json(*arguments)
     assert 0 < resumed["resumed_from_epoch"] < 12
     assert making.same_bytes(resumed["weights"], run(scenes, shared_home, *settings, track=False).weights)
     client, [view] = mlflow_runs(tmp_path / "broken")
     assert view.info.status == "FINISHED"
     assert [entry.step for entry in client.get_metric_history(view.info.run_id, "val/map50")] == list(range(1, 13))
+
+
+@pytest.mark.parametrize(("model", "epoch", "steps"), [("swin", 0, 3), ("yolov8s", 2, 1)])
+def test_a_long_epoch_is_saved_by_the_clock_and_resumes_exactly(
+    scenes, shared_home, tmp_path, monkeypatch, model, epoch, steps
+):
+    """Swin draws random numbers. The last epoch is on whole chips."""
+    settings, save = ("recipe.crop=96", f"recipe.epochs={epoch + 1}"), CheckpointWriter.save
+
+    def stopping(writer):
+        save(writer).result()
+        last = Checkpoint.from_bytes(Path(writer._run.checkpoint).read_bytes(), "file")
+        if last.unfinished and (len(last.history), last.unfinished.steps) == (epoch, steps):
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(checkpoint_writer, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(CheckpointWriter, "save", stopping)
+        run(scenes, tmp_path, *settings, model=model, track=False)
+    resumed, unbroken = (run(scenes, home, *settings, model=model, track=False) for home in (tmp_path, shared_home))
+    assert making.same_bytes(resumed.weights, unbroken.weights)
+    first, second = ([record.losses for record in Run(each.run).read(History).epochs] for each in (resumed, unbroken))
+    assert first == second
 
 
 def test_a_loss_that_turns_nan_fails_the_run_and_keeps_the_last_good_checkpoint(scenes, tmp_path, monkeypatch):
@@ -155,7 +182,7 @@ def test_workers_stop_when_another_command_takes_their_run(scenes, tmp_path):
     planned.run.write(Owner(token="theirs", beat=1))
     with pytest.raises(LeaseLostError):
         train_rank(planned.plan, planned.run, 1, "ours")
-    assert [path.name for path in Path(planned.run.uri).iterdir()] == ["owner.json"]
+    assert {path.name for path in Path(planned.run.uri).iterdir()} == {"owner.json", "logs"}
 
 
 def test_fine_tuning_starts_from_weights_with_other_bands_and_classes(scenes, shared_home, tmp_path):
@@ -211,7 +238,7 @@ def test_a_damaged_file_of_a_run_is_made_good(scenes, shared_home, tmp_path, mon
             patch.setattr(
                 CheckpointWriter,
                 "save",
-                lambda self, save=CheckpointWriter.save: save(self) or self._uploader.submit(int).result(),
+                lambda self, save=CheckpointWriter.save: save(self).result(),
             )
             patch.setattr(Trainer, "conclude", Mock(side_effect=KeyboardInterrupt))
         run(scenes, tmp_path, track=False)

@@ -1,0 +1,1 @@
+"""`satdet doctor`: tries what a training needs, on every node."""
