@@ -24,6 +24,7 @@ PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeP
 HEAD, HEAD_ID = "ray.head.default", "f" * 51 + "00000"
 """That provider's names for the head."""
 OBJECT_STORE_BYTES = 100 * 2**20
+ANY_PORT = "--min-worker-port=0 --max-worker-port=0"
 MARK = "SATDET_AUTOSCALED"
 EMPTY_LISTS = (
     "cluster_synced_files rsync_exclude rsync_filter initialization_commands setup_commands head_setup_commands "
@@ -31,7 +32,7 @@ EMPTY_LISTS = (
 )
 
 
-def _configuration(resources: Mapping[str, int], most: int, idle_seconds: float) -> dict[str, Any]:
+def _configuration(resources: Mapping[str, int], most: int, idle_seconds: float, port: int) -> dict[str, Any]:
     switches = ("use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check", "launch_multiple")
     worker = {**resources, "object_store_memory": OBJECT_STORE_BYTES}
     return {
@@ -39,7 +40,12 @@ def _configuration(resources: Mapping[str, int], most: int, idle_seconds: float)
         "max_workers": most,
         "upscaling_speed": 1.0,
         "idle_timeout_minutes": idle_seconds / 60,
-        "provider": {"type": "external", "module": PROVIDER, **dict.fromkeys(switches, True)},
+        "provider": {
+            "type": "external",
+            "module": PROVIDER,
+            "gcs_address": f"127.0.0.1:{port}",
+            **dict.fromkeys(switches, True),
+        },
         "head_node_type": HEAD,
         "available_node_types": {
             HEAD: {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
@@ -56,8 +62,9 @@ def autoscaled(
     folder: Path, resources: Mapping[str, int], most: int, idle_seconds: float = 30, dashboard: bool = False
 ) -> Iterator[dict[str, str]]:
     """A cluster that grows to `most` nodes with these resources. Gives a client's environment."""
-    (file := folder / "autoscaling.yaml").write_text(yaml.safe_dump(_configuration(resources, most, idle_seconds)))
     port, dashboard_port, mark = free_port(), free_port(), secrets.token_hex(8)
+    file = folder / "autoscaling.yaml"
+    file.write_text(yaml.safe_dump(_configuration(resources, most, idle_seconds, port)))
     client = {
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(16),
@@ -68,7 +75,7 @@ def autoscaled(
     environment |= dict.fromkeys(("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"), HEAD_ID)
     environment |= {MARK: mark, "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}  # `ray start` reports once anyway
     environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), environment["PATH"]])
-    options = f"--head --num-cpus=0 --num-gpus=0 --port={port} --object-store-memory={OBJECT_STORE_BYTES}"
+    options = f"--head --num-cpus=0 --num-gpus=0 --port={port} {ANY_PORT} --object-store-memory={OBJECT_STORE_BYTES}"
     serving = f"--include-dashboard={dashboard} --dashboard-port={dashboard_port} --dashboard-agent-listen-port=0"
     command = ["ray", "start", *options.split(), *serving.split(), f"--autoscaling-config={file}"]
     try:

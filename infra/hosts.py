@@ -61,6 +61,7 @@ def main(port: int, dashboard_port: int, hosts: int, cores: int) -> None:
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"):
         os.environ.pop(name, None)
     each = f"--num-gpus=0 --object-store-memory={OBJECT_STORE_BYTES} --dashboard-agent-listen-port=0"
+    each += " --min-worker-port=0 --max-worker-port=0"
     head = f"--head --num-cpus=0 --node-ip-address={HEAD} --port={port} --dashboard-port={dashboard_port}"
     running, numbers = [subprocess.Popen(f"ray start --block {head} {each}".split())], count(2)
     while running[0].poll() is None:

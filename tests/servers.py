@@ -82,7 +82,8 @@ def _proxy(port, bucket):
             sent = self.rfile.read(int(self.headers["Content-Length"] or 0))
             bucket.calls.append((self.command, self.path))
             if status := bucket.answer(self.command, self.path, "Authorization" in self.headers):
-                return self.refuse(status)
+                self.refuse(status)
+                return
             upstream = http.client.HTTPConnection("127.0.0.1", port)
             upstream.request(self.command, self.path, sent, self.headers)
             reply = upstream.getresponse()

@@ -40,7 +40,7 @@ class MDRC(nn.Module):
 
 
 def _shortcut(shortcut: Any, x: Tensor) -> Tensor:
-    if x.is_cuda and isinstance(shortcut, nn.Sequential) and __import__("os").environ.get("POOL") != "0":
+    if x.is_cuda and not isinstance(shortcut, nn.Identity) and __import__("os").environ.get("POOL") != "0":
         # Pooling and the 1x1 are one strided convolution, which a GPU does faster than the pooling.
         side, weight = shortcut[0].kernel_size, shortcut[1].weight
         return functional.conv2d(x, (weight / side**2).repeat(1, 1, side, side), None, side)

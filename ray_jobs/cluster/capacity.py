@@ -15,7 +15,7 @@ from ray_jobs.cluster import connection  # isort: split
 
 import ray
 from ray.autoscaler.v2.utils import is_autoscaler_v2
-from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
+from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
 from ray.experimental import internal_kv
 
 from detectors.errors import InputError, RunError
@@ -45,9 +45,10 @@ def start_on[Answer](node: Node, call: Callable[[], Answer]) -> Any:
         connection.set_up_worker()
         return call()
 
-    options = {"runtime_env": SEEING_ALL_GPUS, "max_calls": 1} if node["Resources"].get("GPU") else {}
+    options: dict[str, Any] = {"runtime_env": SEEING_ALL_GPUS, "max_calls": 1} if node["Resources"].get("GPU") else {}
     place = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-    return ray.remote(num_cpus=0, scheduling_strategy=place, **options)(task).remote()
+    options |= {"num_cpus": 0, "scheduling_strategy": place}
+    return ray.remote(**options)(task).remote()
 
 
 def answer_of(node: Node, task: Any) -> Any:

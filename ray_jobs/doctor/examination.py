@@ -13,7 +13,7 @@ import ray
 from ray.train import TrainingFailedError
 
 from data_io import storage
-from detectors.errors import InputError
+from detectors.errors import InputError, RunError
 from ray_jobs.cluster.capacity import Node, answer_of, nodes_with, start_first_node, start_on
 from ray_jobs.cluster.resources import Placement, cluster_address
 from ray_jobs.doctor.checks import SAME_VERSIONS, Check, Unfit, all_reduce, check_mlflow, check_node, checked, versions
@@ -57,9 +57,10 @@ def _check_workers(look: partial[list[Check]]) -> list[Check]:
 
 
 def _answers(node: Node, task: object, name: str) -> list[Check]:
-    found: list[Check] = []
-    reached = checked("start", lambda: str(found.extend(answer_of(node, task))), SAME_VERSIONS, name)
-    return [check.model_copy(update={"node": name}) for check in found] or [reached]
+    try:
+        return [check.model_copy(update={"node": name}) for check in answer_of(node, task)]
+    except (InputError, RunError) as error:
+        return [Check(node=name, check="start", passed=False, detail=str(error), fix=SAME_VERSIONS)]
 
 
 def _all_reduce() -> str:

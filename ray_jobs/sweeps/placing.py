@@ -46,5 +46,5 @@ def describe_placement(trials: Sequence[Planned], pending: Sequence[Planned], pe
 
 
 def _sooner_alone(placement: Placement, machines: Machines, count: int) -> bool:
-    speed_up = placement.workers * DDP_EFFICIENCY ** math.log(placement.workers, 4)
+    speed_up: float = placement.workers * DDP_EFFICIENCY ** math.log(placement.workers, 4)
     return math.ceil(count / sum(machines.gpus)) < math.ceil(count / machines.slots(placement)) / speed_up

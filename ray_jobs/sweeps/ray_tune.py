@@ -138,7 +138,7 @@ def fit(
     # A multi-worker trial only drives Ray Train. If it held a core, the trials could take all that
     # their workers need. It holds a little memory, which every node has, and `_Admission` bounds
     # the number of trials.
-    bundle = placement.bundle if placement.workers == 1 else {"memory": DRIVER_BYTES}
+    bundle: dict[str, float] = placement.bundle if placement.workers == 1 else {"memory": DRIVER_BYTES}
     slots = machines.with_more(NODES_AHEAD).slots(placement)
     source = ConcurrencyLimiter(searcher, slots) if searcher else BasicVariantGenerator(max_concurrent=slots)
     announce_wait(placement)

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING
 from ray_jobs.cluster.connection import connection, is_private, set_up_worker  # isort: split
 
 import ray
-from ray.train import FailureConfig, PreemptionError, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
+from ray.train import PreemptionError, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
 from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.v2.api.config import FailureConfig
 
 from data_io import storage
 from detectors.errors import InputError, PreemptedError, RunError, UnreachableError, WorkerError

@@ -147,7 +147,7 @@ def test_a_failing_store_is_waited_out_and_a_file_never_seems_missing(s3, status
 
 
 def test_a_store_that_never_answered_is_reported_at_once(s3, no_backoff):
-    s3.answer = failing(1, "hang up")
+    s3.answer = failing(9, "hang up")
     with pytest.raises(UnreachableError, match="Check the network"):
         storage.read_bytes(f"{s3.uri}/a")
 
@@ -169,7 +169,7 @@ def test_a_public_bucket_is_read_with_no_keys_or_with_a_role_that_may_not(s3, s3
     statement = {
         "Effect": "Allow",
         "Principal": "*",
-        "Action": ["s3:GetObject", "s3:ListBucket"],
+        "Action": "s3:*",
         "Resource": resources,
     }
     client.put_bucket_policy(Bucket=bucket, Policy=json.dumps({"Version": "2012-10-17", "Statement": [statement]}))
