@@ -108,7 +108,8 @@ def _has_gpus(expected: bool) -> bool:
         )
     if autoscaler:
         return _wait_for(ONE_GPU, patient=False)
-    if not any(node["Resources"].get("GPU") for node in ray.nodes()):
+    ever = internal_kv.internal_kv_get_gcs_client().get_all_node_info().values()  # `ray.nodes` empties the dead ones
+    if not any(node.resources_total.get("GPU") for node in ever):
         return False
     say("The cluster's GPU nodes are down. Waiting for one to come back. device=cpu trains without them.")
     while not nodes_with("GPU"):
@@ -140,9 +141,11 @@ def _wait_for(placement: Placement, patient: bool) -> bool:
     It also calls a request infeasible when other work fills the cluster. If `patient`, that answer
     counts only once the cluster is idle.
     """
+    wanted = {ONE_CORE: "a node", ONE_GPU: "a GPU node"}.get(placement, f"nodes for {placement}")
+    say(f"Waiting for the cluster to start {wanted}{'' if patient else ', if it has any'}.")
     bundle = {name: amount for name, amount in placement.bundle.items() if amount}
     group = ray.util.placement_group([bundle] * placement.workers, placement.strategy)
-    started, asked_at, told = time.monotonic(), None, False
+    started, asked_at = time.monotonic(), None
     try:
         while not group.wait(POLL_SECONDS):
             if _autoscaler() == 2:
@@ -156,10 +159,6 @@ def _wait_for(placement: Placement, patient: bool) -> bool:
                     continue
                 if _lists(scaler.infeasible_gang_resource_requests, group) and (not patient or _is_idle()):
                     return False
-            if not told:
-                wanted = {ONE_CORE: "a node", ONE_GPU: "a GPU node"}.get(placement, f"nodes for {placement}")
-                say(f"Waiting for the cluster to start {wanted}.")
-                told = True
         return True
     finally:
         ray.util.remove_placement_group(group)

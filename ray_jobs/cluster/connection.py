@@ -15,6 +15,7 @@ from detectors.threads import local_cores
 from ray_jobs.cluster.resources import REAL_HOME, cluster_address, private_environment
 from ray_jobs.cluster.stopping import handling_sigterm
 from ray_jobs.gc import raise_gc_threshold
+from ray_jobs.store.home import inside_job
 
 # Ray reads these as it is imported, so this module comes before any other import of it.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -26,6 +27,7 @@ import ray
 
 from ray_jobs.cluster.preemption import save_and_exit
 
+_STARTED_IN = os.getcwd()
 PRIVATE = "satdet_private"
 OBJECT_STORE_BYTES = 256 * 2**20
 """Data does not pass through Ray's object store,
@@ -78,6 +80,21 @@ def _start(private_home: Path) -> None:
                 f"Ray did not start here: {error}\nIt needs free space in {tempfile.gettempdir()}, and a short path "
                 "to it. Set TMPDIR to another folder."
             ) from None
+
+
+@contextmanager
+def steady_working_folder() -> Iterator[None]:
+    """A node that joins on the driver's machine unpacks the job's folder anew, and Ray Tune fails
+    in a working folder that was deleted.
+    """
+    if not inside_job():
+        yield
+        return
+    os.chdir(tempfile.gettempdir())
+    try:
+        yield
+    finally:
+        os.chdir(_STARTED_IN)
 
 
 def is_private() -> bool:

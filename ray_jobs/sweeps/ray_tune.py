@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ray_jobs.cluster.connection import is_private, set_up_worker  # isort: split
+from ray_jobs.cluster.connection import is_private, set_up_worker, steady_working_folder  # isort: split
 
 import ray
 from pyarrow.fs import FSSpecHandler, PyFileSystem
@@ -144,7 +144,7 @@ def fit(
     announce_wait(placement)
     os.environ.update(TUNE_ENVIRONMENT)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    with _scratch(home) as place, redirect_stdout(io.StringIO()):
+    with steady_working_folder(), _scratch(home) as place, redirect_stdout(io.StringIO()):
         return tune.Tuner(
             tune.with_resources(trial, tune.PlacementGroupFactory([bundle])),
             param_space=space,

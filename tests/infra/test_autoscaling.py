@@ -19,7 +19,7 @@ SWEEP = ("sweep", "dcff_ablation", "model.scale=n", "recipe.epochs=1", "recipe.b
 NODES = """
 import json, ray
 ray.init(logging_level="error")
-nodes = [node["Alive"] for node in ray.nodes() if node["Resources"].get("CPU")]
+nodes = [node["Alive"] for node in ray.nodes() if not node["Resources"].get("node:__internal_head__")]
 groups = [(group["strategy"], list(group["bundles"].values()), list(group["bundles_to_node_id"].values()))
           for group in ray.util.placement_group_table().values()]
 print(json.dumps({"alive": nodes, "groups": groups}))
@@ -41,12 +41,30 @@ def test_gpu_nodes_that_are_down_are_started_and_a_trial_is_one_of_them(dataset,
     places = "--data", dataset.uri, "--home", tmp_path / "home"
     with cluster(tmp_path, {"CPU": 4, "GPU": 4}, 1) as environment:
         done = making.satdet(*SWEEP, *places, "precision=bfloat16", "--dry-run", env=environment)
-        assert "Waiting for the cluster to start a GPU node." in done.stderr
+        assert "Waiting for the cluster to start a GPU node" in done.stderr
         assert "5 trial(s) take 4 workers on one node, each with 1 GPU and 1 core(s). 1 run at once, and" in done.stdout
         refused = making.satdet("train", "dcff", *places, "precision=bfloat16", "workers=8", env=environment, expect=2)
         assert "cannot grow to hold 8 workers" in refused.stderr
         unusable = making.satdet("train", "dcff", *places, env=environment, expect=2).stderr
         assert "A GPU is expected here" in unusable and "\x1b" not in unusable and "RayTaskError" not in unusable
+
+
+@pytest.mark.drill
+def test_a_fixed_cluster_waits_for_gpu_nodes_that_are_down():
+    script = """
+import threading, ray
+from ray.cluster_utils import Cluster
+from ray_jobs.cluster.capacity import nodes_with, start_first_node
+cluster = Cluster(initialize_head=True, connect=True, head_node_args={"num_cpus": 1, "num_gpus": 0})
+kinds = [start_first_node(None)[0]]
+cluster.remove_node(cluster.add_node(num_gpus=1), allow_graceful=True)
+while nodes_with("GPU"):
+    pass
+threading.Timer(2, lambda: cluster.add_node(num_gpus=1)).start()
+print(*kinds, start_first_node(None)[0])
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout.split()[-2:] == ["cpu", "cuda"] and "GPU nodes are down" in done.stderr, done.stderr
 
 
 @pytest.mark.drill
