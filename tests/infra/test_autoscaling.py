@@ -52,16 +52,19 @@ def test_gpu_nodes_that_are_down_are_started_and_a_trial_is_one_of_them(dataset,
 @pytest.mark.drill
 def test_a_fixed_cluster_waits_for_gpu_nodes_that_are_down():
     script = """
-import threading, ray
+import time
 from ray.cluster_utils import Cluster
+from ray_jobs.background import in_background
 from ray_jobs.cluster.capacity import nodes_with, start_first_node
 cluster = Cluster(initialize_head=True, connect=True, head_node_args={"num_cpus": 1, "num_gpus": 0})
 kinds = [start_first_node(None)[0]]
 cluster.remove_node(cluster.add_node(num_gpus=1), allow_graceful=True)
 while nodes_with("GPU"):
     pass
-threading.Timer(2, lambda: cluster.add_node(num_gpus=1)).start()
-print(*kinds, start_first_node(None)[0])
+waiting = in_background(lambda: start_first_node(None))
+time.sleep(2)
+cluster.add_node(num_gpus=1)
+print(*kinds, waiting.result(30)[0])
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.stdout.split()[-2:] == ["cpu", "cuda"] and "GPU nodes are down" in done.stderr, done.stderr
