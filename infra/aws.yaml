@@ -16,7 +16,7 @@ provider:
 auth: {ssh_user: ubuntu}
 
 docker:
-  image: YOUR-REGISTRY/satdet:0.6.0
+  image: YOUR-REGISTRY/satdet:0.7.0
   container_name: satdet
   run_options:
     - --ulimit nofile=65536:65536

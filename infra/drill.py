@@ -89,6 +89,10 @@ class Training:
         history = self.run and self.run.read(History)
         return len(history.epochs) if history else 0
 
+    def log(self) -> str:
+        assert self.run is not None
+        return storage.read_text(storage.join(self.run.logs, "rank-0.log"))
+
     def has_ended(self) -> bool:
         if self.driver.poll():
             self._start()
@@ -216,7 +220,8 @@ def drill(stack: HostStack, faults: list[str], chance: random.Random) -> None:
             checksum = training.finish()
         finally:
             kill_tree(training.driver)
-        where = f"{len(met)} fault(s) on two hosts" if expected else "undisturbed on one machine"
+        saves = training.log().count("Saved on notice")
+        where = f"{len(met)} fault(s) on two hosts, {saves} save(s) on notice" if expected else "on one machine"
         print(f"{checksum[:16]}  {training.commands} command(s), {where}", flush=True)
         if checksum != (expected := expected or checksum):
             raise RunError("These weights differ from the undisturbed run's.")

@@ -20,7 +20,7 @@ from data_io.shards import read_chips
 from data_io.thumbnails import Thumbnail, copies
 from detectors import tensor_file
 from detectors.build import build_model
-from detectors.checkpoint import Checkpoint
+from detectors.checkpoint import Checkpoint, Unfinished
 from detectors.errors import InputError
 from detectors.structures import Window
 from detectors.weights import Weights
@@ -92,6 +92,14 @@ def test_weights_and_checkpoint_format_2():
     assert (weights.scenes == Dataset.find(str(STORED / "dataset-2")).index("train").thumbnails).all()
     assert Predictor(weights).preprocessing.imagery.units == ("K",)
     assert len(Checkpoint.from_bytes(unpacked("run-2/checkpoint"), "checkpoint").history) == 1
+
+
+def test_checkpoint_format_3():
+    checkpoint = Checkpoint.from_bytes(unpacked("run-3/checkpoint"), "checkpoint")
+    learner = making.learner("dcff", bands=1, classes=1)
+    learner.restore(checkpoint.groups, checkpoint.scaler)
+    assert checkpoint.unfinished == Unfinished(steps=3, sums={"box": 1.5}, seconds=2, frozen=False)
+    assert all((tensor == 1).all() for group in learner.state()[0].values() for tensor in group.values())
 
 
 def test_a_run_with_weights_of_format_1_is_done_until_they_are_cut_off(tmp_path):

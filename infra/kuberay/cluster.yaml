@@ -31,7 +31,7 @@ spec:
         restartPolicy: Never
         containers:
           - name: ray-head
-            image: &image satdet:0.6.0
+            image: &image satdet:0.7.0
             envFrom: &settings [{configMapRef: {name: satdet}}]
             resources:
               requests: {cpu: "4", memory: 16Gi}

@@ -11,5 +11,5 @@ spec:
       restartPolicy: Never
       containers:
         - name: submitter
-          image: satdet:0.6.0
+          image: satdet:0.7.0
           env: [{name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: satdet, key: auth_token}}}]

@@ -159,10 +159,7 @@ def _wait_for(placement: Placement, patient: bool) -> bool:
                     continue
                 if _lists(scaler.infeasible_gang_resource_requests, group) and (not patient or _is_idle()):
                     return False
-        # A node unpacks the job's code for its first task, and on the driver's own machine that
-        # replaces the files that the driver reads.
-        for node in nodes_with("CPU"):
-            answer_of(node, start_on(node, lambda: None))
+        connection.wait_for_unpacking()
         return True
     finally:
         ray.util.remove_placement_group(group)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import secrets
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ import ray
 from ray_jobs.cluster.preemption import save_and_exit
 
 _STARTED_IN = os.getcwd()
+UNPACKING_SECONDS = 30
 PRIVATE = "satdet_private"
 OBJECT_STORE_BYTES = 256 * 2**20
 """Data does not pass through Ray's object store,
@@ -60,6 +62,7 @@ def _connect() -> None:
         raise InputError(
             f"Cannot reach Ray at RAY_ADDRESS={cluster_address()}: {error} Unset it to run here."
         ) from None
+    wait_for_unpacking()
 
 
 def _start(private_home: Path) -> None:
@@ -82,11 +85,22 @@ def _start(private_home: Path) -> None:
             ) from None
 
 
+def wait_for_unpacking() -> None:
+    """Each node on the driver's own machine deletes the job's folder and unpacks it anew.
+
+    This waits until they have, and then enters the new folder.
+    """
+    here = [node for node in ray.nodes() if node["Alive"] and node["NodeManagerHostname"] == socket.gethostname()]
+    if inside_job() and len(here) > 1:
+        task = ray.remote(num_cpus=0)(lambda: None)
+        tasks = [task.options(label_selector={"ray.io/node-id": node["NodeID"]}).remote() for node in here]
+        ray.wait(tasks, num_returns=len(tasks), timeout=UNPACKING_SECONDS)
+        os.chdir(_STARTED_IN)
+
+
 @contextmanager
 def steady_working_folder() -> Iterator[None]:
-    """A node that joins on the driver's machine unpacks the job's folder anew, and Ray Tune fails
-    in a working folder that was deleted.
-    """
+    """For a time in which nodes may join. Ray Tune fails in a working folder that was deleted."""
     if not inside_job():
         yield
         return

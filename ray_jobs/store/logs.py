@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from threading import Event
 
 from data_io import storage
-from detectors.errors import InputError
+from detectors.errors import InputError, PreemptedError
 from ray_jobs.background import PARTING_SECONDS, in_background
 from ray_jobs.store.runs import Run
 from ray_jobs.terminal import LOG_FORMAT, log, printable
@@ -57,7 +57,8 @@ def logging_to(run: Run, writer: str) -> Iterator[None]:
         log.debug("Started on %s.", socket.gethostname())
         yield
     except BaseException as error:
-        log.debug("Stopped." if isinstance(error, KeyboardInterrupt | SystemExit) else "Failed.", exc_info=True)
+        was_stopped = isinstance(error, KeyboardInterrupt | SystemExit | PreemptedError)
+        log.debug("Stopped." if was_stopped else "Failed.", exc_info=True)
         raise
     finally:
         for logger in loggers:
