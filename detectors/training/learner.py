@@ -155,14 +155,20 @@ class Learner:
 
     def _share(self, terms: dict[str, LossTerm]) -> tuple[Tensor, Losses]:
         """This rank's share of the loss, and each term over the whole batch, from one exchange."""
-        own = [part.detach().flatten() for term in terms.values() for part in (term.total, term.divisor)]
-        summed = self.ranks.sum(torch.cat(own)).split([len(part) for part in own])
-        shares, losses = [], {}
-        for (name, term), total, count in zip(terms.items(), summed[::2], summed[1::2], strict=True):
-            divisor = count.clamp(min=1)
-            shares.append((term.total / divisor).sum())
-            losses[name] = (total / divisor).sum() if self.ranks.size > 1 else shares[-1].detach()
-        return torch.stack(shares).sum(), losses
+        totals, counts = [term.total for term in terms.values()], [term.divisor.flatten() for term in terms.values()]
+        whole_totals = totals
+        if self.ranks.size > 1:
+            own = [part.detach().flatten() for part in (*totals, *counts)]
+            summed = list(self.ranks.sum(torch.cat(own)).split([len(part) for part in own]))
+            whole_totals, counts = summed[: len(terms)], summed[len(terms) :]
+        divisors = torch.cat(counts).clamp(min=1).split([len(count) for count in counts])
+
+        def means(sums: list[Tensor]) -> list[Tensor]:
+            return [(total / divisor).sum() for total, divisor in zip(sums, divisors, strict=True)]
+
+        shares = means(totals)
+        losses = shares if whole_totals is totals else means(whole_totals)
+        return torch.stack(shares).sum(), {name: loss.detach() for name, loss in zip(terms, losses, strict=True)}
 
     @torch.no_grad()
     def measure_statistics(self, steps: Iterable[Step]) -> None:

@@ -22,6 +22,7 @@ from detectors.structures import Window
 from ray_jobs.background import in_background
 from ray_jobs.experiment import load_experiment
 from ray_jobs.store import lease, runs
+from ray_jobs.store.home import Home
 from ray_jobs.store.lease import Lease, require_lease
 from ray_jobs.store.runs import Run
 from ray_jobs.train import train
@@ -179,6 +180,17 @@ def test_a_public_bucket_is_read_with_no_keys_or_with_a_role_that_may_not(s3, s3
         monkeypatch.delenv(name)
     storage.require_store(s3.uri)
     assert [storage.read_bytes(file.uri) for file in storage.list_files(f"{s3.uri}/day")] == [b"granule"]
+
+
+def test_a_role_that_is_limited_to_a_prefix_serves_a_sweeps_scratch_folder(s3, monkeypatch):
+    from ray_jobs.sweeps import ray_tune
+
+    monkeypatch.setattr(ray_tune, "is_private", lambda: False)
+    s3.answer = lambda method, path, _: "team" not in path and 403
+    with ray_tune._scratch(Home.at(f"{s3.uri}/team")) as place:
+        place["storage_filesystem"].create_dir(place["storage_path"])
+        place["storage_filesystem"].open_output_stream(f"{place['storage_path']}/marker").close()
+        assert len(storage.list_files(f"{s3.uri}/team")) == 1
 
 
 def test_a_refusal_of_a_private_bucket_names_the_keys(s3):

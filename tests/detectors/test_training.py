@@ -7,7 +7,7 @@ import torch
 
 from detectors.build import build_model
 from detectors.checkpoint import Checkpoint
-from detectors.errors import RunError
+from detectors.errors import InputError, RunError
 from detectors.hardware import Hardware
 from detectors.training.muon import kernels_for_muon, orthogonalisers
 from detectors.training.optimisers import Optimiser
@@ -131,7 +131,12 @@ def test_with_a_test_split_the_best_epoch_is_chosen_on_validation_and_scored_on_
 def test_a_gpus_precision_follows_its_generation(capability, precision, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "card")
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_60", "sm_90a"])
     assert Hardware.detect() == Hardware("cuda", precision)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_120"])
+    with pytest.raises(InputError, match="has no kernels for the card"):
+        Hardware.detect()
 
 
 @pytest.mark.parametrize(("features", "precision"), [({"avx512_bf16": True}, "bfloat16"), ({"avx2": True}, "float32")])

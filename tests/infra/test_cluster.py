@@ -113,6 +113,7 @@ def test_an_archive_spreads_over_the_cluster_and_a_bad_file_sets_the_exit_code(t
     assert len(storage.read_text("s3://satdet/found.csv").splitlines()) == 1 + summary["detections"] > 1
 
 
+@pytest.mark.drill
 def test_submit_sends_the_users_files_and_the_commit(stack, tmp_path):
     making.write(tmp_path / "my model.yaml", "family: yolov5\nscale: n\n"), making.write(tmp_path / ".env", "KEY=1")
     making.write(tmp_path / "short.yaml", "recipe: {epochs: 1, batch: 4}")
@@ -133,6 +134,7 @@ def test_a_job_that_cannot_work_is_refused_with_code_2(stack, arguments, message
     assert message in making.satdet("submit", "train", "dcff", *arguments.split(), expect=2).stdout
 
 
+@pytest.mark.drill
 def test_the_doctor_checks_every_node(stack):
     checks = making.satdet_json("submit", "doctor", "--data", DATA)
     assert all(check["passed"] for check in checks), checks

@@ -50,6 +50,7 @@ def test_the_ui_shows_the_run_on_loopback(demo):
         assert addresses(process) == {"127.0.0.1"}
 
 
+@pytest.mark.drill
 def test_a_failure_on_a_worker_exits_1_with_its_cause(scenes, tmp_path):
     done = satdet(
         "train", "yolov8s", "--data", scenes, "--home", tmp_path, *making.QUICK, "recipe.lr=1e30", "workers=2", expect=1
@@ -136,6 +137,7 @@ def test_a_mistake_exits_2_with_one_line(tmp_path, arguments, message):
     assert [path.name for path in Path(tmp_path).iterdir()] == ["a.png"]
 
 
+@pytest.mark.drill
 def test_with_ray_address_preparation_and_training_run_on_that_cluster(scenes, dataset, tmp_path):
     script = (
         "import sys; from ray_jobs.cluster.connection import connection, ray\n"

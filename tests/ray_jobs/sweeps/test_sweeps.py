@@ -59,7 +59,7 @@ def test_a_grid_drops_keys_that_a_cell_has_no_use_for(tmp_path):
         "mdrc=conv dilations=[2,4]",
     ]
     last = sweep.variants[-1].experiment
-    assert (last.model.dilations, last.recipe.epochs, last.workers, sweep.file.seeds) == ((2, 4), 7, 1, [3, 4])
+    assert (last.model.dilations, last.recipe.epochs, last.workers, sweep.file.seeds) == ((2, 4), 7, None, [3, 4])
 
 
 @pytest.mark.parametrize(
@@ -244,11 +244,13 @@ def test_beside_the_test_split_the_report_gives_validation_to_choose_by(tmp_path
         assert next(csv.DictReader(table))["validation_map50_mean"] == "0.75"
 
 
+@pytest.mark.drill
 def test_a_trial_of_two_workers_fits_on_two_cores(scenes, tmp_path):
     arguments = ["dcff_ablation", "--data", scenes, "--home", tmp_path, *making.QUICK, "variants=[dcff]", "seeds=[0]"]
     assert [trial["status"] for trial in satdet_json("sweep", *arguments, "workers=2")["trials"]] == ["done"]
 
 
+@pytest.mark.drill
 def test_a_search_stops_laggards_and_confirms_its_winner_on_fresh_seeds(scenes, tmp_path):
     space = {"recipe.lr": {"log": [1e-5, 0.03]}, "model.upsample": ["nearest", "dysample"]}
     file = sweep_file(

@@ -99,6 +99,7 @@ def test_a_loss_gets_pixels_and_the_bundled_ciou_equals_the_heads_own(model):
     assert float(chosen) == pytest.approx(float(own), rel=1e-4) and seen[0][0].tolist() == [8, 8, 30, 40]
 
 
+@pytest.mark.drill
 def test_a_layer_in_a_file_trains_on_workers_and_then_needs_that_file(scenes, tmp_path):
     making.write(tmp_path / "mine.py", GAIN)
     settings = [*making.QUICK, "recipe.epochs=1", "imports=[mine.py]", "model.attention=gain", "workers=2"]

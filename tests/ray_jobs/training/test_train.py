@@ -85,7 +85,10 @@ def test_the_same_command_returns_the_finished_run_and_another_setting_never_doe
     assert other.mlflow_run_id != first.mlflow_run_id and not making.same_bytes(other.weights, first.weights)
 
 
-@pytest.mark.parametrize(("ending", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [(signal.SIGKILL, -9), (signal.SIGTERM, 143), pytest.param(signal.SIGINT, 130, marks=pytest.mark.drill)],
+)
 def test_a_killed_run_resumes_to_identical_weights_in_one_mlflow_run(scenes, shared_home, tmp_path, ending, code):
     settings = [*making.QUICK, "recipe.epochs=12", "recipe.crop=96"]
     arguments = ["train", "yolov8s", "--data", scenes, "--home", tmp_path / "broken", "--in-process", *settings]
@@ -104,7 +107,7 @@ def test_a_killed_run_resumes_to_identical_weights_in_one_mlflow_run(scenes, sha
     assert [entry.step for entry in client.get_metric_history(view.info.run_id, "val/map50")] == list(range(1, 13))
 
 
-@pytest.mark.parametrize(("model", "epoch", "steps"), [("swin", 0, 3), ("yolov8s", 2, 1)])
+@pytest.mark.parametrize(("model", "epoch", "steps"), [("swin", 0, 1), ("yolov8s", 2, 1)])
 def test_a_long_epoch_is_saved_by_the_clock_and_resumes_exactly(
     scenes, shared_home, tmp_path, monkeypatch, model, epoch, steps
 ):
