@@ -53,11 +53,14 @@ def store_of(uri: str) -> str:
 def filesystem(uri: str, unsigned: bool = False) -> tuple[Any, str]:
     if is_local(uri):
         return LocalFileSystem(), uri
-    options: dict[str, object] = {"config_kwargs": {"retries": dict(S3_RETRIES)}} if is_s3(uri) else {}
-    if unsigned or store_of(uri) in _unsigned:
-        options["anon"] = True
     # Cached listings would hide what other processes write.
-    found: tuple[Any, str] = fsspec.core.url_to_fs(uri, use_listings_cache=False, **options)
+    if is_s3(uri):
+        from data_io.s3 import S3  # slow to import
+
+        options = {"anon": True} if unsigned or store_of(uri) in _unsigned else {}
+        fs = S3(use_listings_cache=False, config_kwargs={"retries": dict(S3_RETRIES)}, **options)
+        return fs, fs._strip_protocol(uri)
+    found: tuple[Any, str] = fsspec.core.url_to_fs(uri, use_listings_cache=False)
     return found
 
 

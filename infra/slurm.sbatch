@@ -27,7 +27,7 @@ if ((SLURM_JOB_NUM_NODES > 1)); then
 fi
 
 # A run's workers are chosen from the nodes that have joined.
-timeout 300 python - <<'PYTHON'
+timeout 300 python - <<'PYTHON' &
 import os, time
 import ray
 
@@ -35,6 +35,11 @@ ray.init(logging_level="error")
 while sum(node["Alive"] for node in ray.nodes()) < int(os.environ["SLURM_JOB_NUM_NODES"]):
     time.sleep(1)
 PYTHON
+joining=$!
+if ! wait -n -p ended || [[ $ended != "$joining" ]]; then
+  echo "Ray did not start on every node. See above." >&2
+  exit 1
+fi
 
 # In place of this shell, so that it gets Slurm's signal. Slurm ends Ray when it exits.
 exec satdet "$@"

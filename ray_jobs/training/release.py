@@ -9,7 +9,7 @@ TRAINING_VERSION = 1
 
 That renames every run.
 """
-RELEASED_CODE = "b26e20ea83381f44"
+RELEASED_CODE = "00afdadf29ecbe53"
 """The digest of the code as released. A test fails when it is stale."""
 TRAINING_CODE = ("data_io", "detectors")
 

@@ -193,6 +193,16 @@ def test_a_role_that_is_limited_to_a_prefix_serves_a_sweeps_scratch_folder(s3, m
         assert len(storage.list_files(f"{s3.uri}/team")) == 1
 
 
+def test_a_missing_key_that_is_answered_with_403_is_missing(s3):
+    for name in ("forbidden", "folder/a"):
+        storage.write_bytes(f"{s3.uri}/team/{name}", b"")
+    s3.answer = lambda method, path, _: "prefix=team" not in path and 403
+    assert versioned.read(f"{s3.uri}/team/missing") is None
+    assert [storage.exists(f"{s3.uri}/team/{name}") for name in ("missing", "fo", "folder")] == [False, False, True]
+    with pytest.raises(InputError, match=r"Check the AWS_\* variables"):
+        versioned.read(f"{s3.uri}/team/forbidden")
+
+
 def test_a_refusal_of_a_private_bucket_names_the_keys(s3):
     s3.answer = lambda *_: 403
     with pytest.raises(InputError, match=r"Check the AWS_\* variables"):
