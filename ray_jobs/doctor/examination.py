@@ -18,7 +18,7 @@ from ray_jobs.cluster.capacity import Node, answer_of, nodes_with, start_first_n
 from ray_jobs.cluster.resources import Placement, cluster_address
 from ray_jobs.doctor.checks import SAME_VERSIONS, Check, Unfit, all_reduce, check_mlflow, check_node, checked, versions
 from ray_jobs.store.home import Home
-from ray_jobs.training.ray_train import failures_in, run_ranks
+from ray_jobs.training.ray_train import last_line, run_ranks
 
 EXCHANGE_SECONDS = 60
 NETWORK = (
@@ -75,6 +75,5 @@ def _all_reduce() -> str:
     try:
         run_ranks("doctor", partial(all_reduce, bool(gpus)), placement, EXCHANGE_SECONDS)
     except TrainingFailedError as error:
-        cause = next(iter(failures_in(error)), error)
-        raise Unfit(str(cause).strip().splitlines()[-1][:200], NETWORK) from None
+        raise Unfit(last_line(error), NETWORK) from None
     return f"{placement.workers} workers, with {'NCCL' if gpus else 'gloo'}"

@@ -28,7 +28,7 @@ from ray_jobs.cluster.ray_internals import OneMachineConfig, PrivateTrainer
 from ray_jobs.cluster.resources import Placement
 from ray_jobs.store.logs import logging_to
 from ray_jobs.store.runs import Run
-from ray_jobs.terminal import log, say
+from ray_jobs.terminal import log, printable, say
 
 if TYPE_CHECKING:
     from ray_jobs.training.plan import Plan
@@ -63,15 +63,19 @@ def run_on_ray(plan: Plan, run: Run, task: RankTask, placement: Placement) -> No
                 saved = storage.existing([run.checkpoint])
                 failures, reached = failures + 1 if saved == reached else 1, saved
                 if failures > RETRIES:
-                    last = next(
-                        (str(each) for each in causes if isinstance(each, WorkerError)), f"The log is in {run.logs}."
-                    )
+                    unexplained = f"{last_line(error)} The log is in {run.logs}."
+                    last = next((str(each) for each in causes if isinstance(each, WorkerError)), unexplained)
                     raise RunError(f"The workers failed {failures} times with no new checkpoint. {last}") from None
                 say("A worker failed or was lost. Starting again from the last checkpoint.")
 
 
 def failures_in(error: TrainingFailedError) -> list[BaseException]:
     return list(error.worker_failures.values()) if isinstance(error, WorkerGroupError) else []
+
+
+def last_line(error: TrainingFailedError) -> str:
+    """Ray's message is a traceback, which ends with the cause."""
+    return printable(str(next(iter(failures_in(error)), error)).strip().rpartition("\n")[2])[:300]
 
 
 def _each_rank(plan: Plan, run: Run, task: RankTask, placement: Placement) -> Callable[[], None]:

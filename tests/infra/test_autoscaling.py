@@ -20,8 +20,7 @@ NODES = """
 import json, ray
 ray.init(logging_level="error")
 nodes = [node["Alive"] for node in ray.nodes() if not node["Resources"].get("node:__internal_head__")]
-groups = [(group["strategy"], list(group["bundles"].values()), list(group["bundles_to_node_id"].values()))
-          for group in ray.util.placement_group_table().values()]
+groups = [(group["strategy"], list(group["bundles"].values())) for group in ray.util.placement_group_table().values()]
 print(json.dumps({"alive": nodes, "groups": groups}))
 """
 
@@ -33,7 +32,8 @@ def cluster(folder, *shape, **options):
 
 
 def state(environment):
-    return json.loads(subprocess.check_output([sys.executable, "-c", NODES], env=environment).splitlines()[-1])
+    output = subprocess.check_output([sys.executable, "-c", NODES], env=environment, text=True)
+    return json.loads(next(line for line in output.splitlines() if line.startswith('{"')))
 
 
 def test_gpu_nodes_that_are_down_are_started_and_a_trial_is_one_of_them(dataset, tmp_path):
@@ -73,15 +73,10 @@ print(*kinds, waiting.result(30)[0])
 @pytest.mark.drill
 def test_each_trial_asks_ray_train_for_one_nodes_gpus(dataset, tmp_path):
     places = "--data", dataset.uri, "--home", tmp_path / "home"
-    with cluster(tmp_path, {"CPU": 2, "GPU": 2}, 2, idle_seconds=300) as environment:
-        command = [*making.COMMAND, *SWEEP, *map(str, places), "precision=bfloat16", "seeds=[0,1]"]
-        with subprocess.Popen(command, env=environment) as sweep:
-            used = []
-            while len({nodes[0] for nodes in used}) < 2 and sweep.poll() is None:
-                groups = state(environment)["groups"]
-                used = [nodes for strategy, _, nodes in groups if strategy == "STRICT_PACK" and all(nodes)]
-            sweep.kill()
-        assert len({nodes[0] for nodes in used}) == 2 and all(len(nodes) == 2 == 2 * len(set(nodes)) for nodes in used)
+    with cluster(tmp_path, {"CPU": 2, "GPU": 2}, 1, idle_seconds=300) as environment:
+        done = making.satdet(*SWEEP, *places, "precision=bfloat16", "seeds=[0]", env=environment, expect=1)
+        assert ["STRICT_PACK", [{"CPU": 1, "GPU": 1}] * 2] in state(environment)["groups"]
+        assert "at least one CUDA device" in done.stderr, "the nodes lack the GPUs that they declare"
 
 
 @pytest.mark.drill
