@@ -26,7 +26,6 @@ from detectors.layers.csp import C3, SPPF, C2f, Residual
 from detectors.layers.dysample import DySample
 from detectors.layers.large_kernel import LSKA
 from detectors.layers.mdrc import MDRC
-from detectors.layers.nearest import Nearest
 from detectors.layers.transformer import TransformerBlock, ViTBlock
 from detectors.model import Detector
 from detectors.necks.afpn import AFPN
@@ -202,7 +201,7 @@ register("attention", "cbam")(CBAM)
 register("attention", "transformer")(TransformerBlock)
 register("attention", "vit")(ViTBlock)
 register("block", "context")(lambda channels, spec: ContextBlock(channels, spec.context_fusion))
-register("upsampler", "nearest")(lambda channels: Nearest(scale_factor=2))
+register("upsampler", "nearest")(lambda channels: nn.Upsample(scale_factor=2))
 register("upsampler", "dysample")(DySample)
 register("neck", "afpn")(AFPN)
 register("neck", "asf")(lambda channels, spec: ASF(channels, partial(_neck_block, spec)))

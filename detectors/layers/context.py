@@ -7,7 +7,7 @@ from typing import Literal
 from torch import Tensor, nn
 from torch.nn import functional
 
-from detectors.layers.convolution import ConvUnit, batch_norm, norm_and_activate
+from detectors.layers.convolution import ConvUnit, batch_norm
 from detectors.layers.joining import join
 from detectors.layers.pooling import channel_mlp, spatial_mean
 
@@ -26,7 +26,6 @@ class ContextBlock(nn.Module):
         self.local = nn.Conv2d(half, half, 3, padding=1, groups=half, bias=False)
         self.surrounding = nn.Conv2d(half, half, 3, padding=2, dilation=2, groups=half, bias=False)
         self.norm = batch_norm(channels)
-        self.activation = nn.ReLU(inplace=True)
         self.mlp = channel_mlp(channels)
 
     def extra_repr(self) -> str:
@@ -34,7 +33,7 @@ class ContextBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         reduced = self.reduce(x)
-        joint = norm_and_activate(join([self.local(reduced), self._surroundings(reduced)]), self.norm, self.activation)
+        joint = self.norm(join([self.local(reduced), self._surroundings(reduced)])).relu_()
         weighted = self.mlp(spatial_mean(joint))[..., None, None]
         y: Tensor = x + (joint + weighted if self.fusion == "add" else joint * weighted.sigmoid())
         return y

@@ -35,17 +35,8 @@ class MDRC(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = _shortcut(self.shortcut, x) + self.reduce(join([_run(branch, x) for branch in self.branches]))
+        y: Tensor = self.shortcut(x) + self.reduce(join([_run(branch, x) for branch in self.branches]))
         return y
-
-
-def _shortcut(shortcut: Any, x: Tensor) -> Tensor:
-    if x.is_cuda and not isinstance(shortcut, nn.Identity) and __import__("os").environ.get("POOL") != "0":
-        # Pooling and the 1x1 are one strided convolution, which a GPU does faster than the pooling.
-        side, weight = shortcut[0].kernel_size, shortcut[1].weight
-        return functional.conv2d(x, (weight / side**2).repeat(1, 1, side, side), None, side)
-    y: Tensor = shortcut(x)
-    return y
 
 
 def _run(branch: Any, x: Tensor) -> Tensor:

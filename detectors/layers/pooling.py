@@ -23,8 +23,6 @@ def spatial_mean(x: Tensor) -> Tensor:
 
 def spatial_max(x: Tensor) -> Tensor:
     """(n, c, h, w) -> (n, c)."""
-    if x.is_cuda:  # adaptive pooling gives each channel's whole map to one thread there
-        return x.permute(0, 2, 3, 1).max(1).values.max(1).values
     return functional.adaptive_max_pool2d(x, 1).flatten(1)
 
 

@@ -9,7 +9,7 @@ TRAINING_VERSION = 1
 
 That renames every run.
 """
-RELEASED_CODE = "00afdadf29ecbe53"
+RELEASED_CODE = "3d583e17d0c8cd32"
 """The digest of the code as released. A test fails when it is stale."""
 TRAINING_CODE = ("data_io", "detectors")
 
