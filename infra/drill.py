@@ -47,6 +47,13 @@ class HostStack(Stack):
     def environment(self) -> dict[str, str]:
         return super().environment | {"AWS_ENDPOINT_URL": self.relay.url}
 
+    def driver_environment(self, on_hosts: bool) -> dict[str, str]:
+        variables = os.environ | {"SATDET_CACHE": str(self.folder / "cache")}
+        if on_hosts:
+            variables["RAY_ADDRESS"] = f"{hosts.HEAD}:{self.ports['ray']}"
+            variables.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
+        return variables
+
     def _ray(self, home: Path) -> tuple[list[str], dict[str, str], dict[str, object]]:
         variables, local = dict(super()._ray(home)[1]), self.folder / "l"  # a socket's path must be short
         (local / "tmp").mkdir(parents=True)
@@ -67,10 +74,7 @@ class Training:
         self.stack, self.home = stack, Home(f"s3://{BUCKET}/drill/{uuid.uuid4().hex}")
         self._command = [sys.executable, "-m", "ray_jobs", "train", "dcff", "--data", data, "--home", self.home.uri]
         self._command += [*SETTINGS, f"recipe.epochs={EPOCHS}"]
-        self._environment = os.environ | {"SATDET_CACHE": str(stack.folder / "cache")}
-        if on_hosts:
-            self._environment |= {"RAY_ADDRESS": f"{hosts.HEAD}:{stack.ports['ray']}"}
-            self._environment.pop("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", None)
+        self._environment = stack.driver_environment(on_hosts)
         self.commands, self._allowed, self._was_early = 0, 1, False
         self._start()
 
@@ -207,9 +211,17 @@ class Training:
         return hashlib.sha256(storage.read_bytes(run.weights)).hexdigest()
 
 
+def check_a_home_that_is_not_shared(stack: HostStack, data: str) -> None:
+    command = [sys.executable, "-m", "ray_jobs", "train", "dcff", "--data", data, "--home", f"{stack.folder}/l/home"]
+    done = subprocess.run(command, env=stack.driver_environment(True), capture_output=True, text=True)
+    if done.returncode != 2 or "is on one node's disk" not in done.stderr:
+        raise RunError(f"A home on the head's own disk was not refused: {done.stderr}")
+
+
 def drill(stack: HostStack, faults: list[str], chance: random.Random) -> None:
     """Trains once on one machine, and then on the hosts until every fault has struck."""
     data, expected = write_ground_scenes(f"s3://{BUCKET}/drill/scenes", train=8, val=2, side=128), None
+    check_a_home_that_is_not_shared(stack, data)
     while faults:
         training, met = Training(stack, data, on_hosts=expected is not None), []
         try:

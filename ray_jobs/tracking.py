@@ -7,14 +7,12 @@ from __future__ import annotations
 
 import json
 import os
-import platform
 import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote
@@ -23,10 +21,10 @@ from filelock import FileLock
 
 from data_io import storage
 from data_io.digests import digest
-from data_io.writers import BOX
 from detectors.errors import InputError
 from detectors.evaluation.metrics import Metrics, Scores
 from ray_jobs.store.home import Home
+from ray_jobs.store.model_card import model_card, requirements
 from ray_jobs.store.runs import Description, History, Result, Run
 from ray_jobs.terminal import printable, say
 
@@ -40,8 +38,6 @@ MAX_NOTE, MAX_NAME = 8000, 250
 NOTE_TAG = "mlflow.note.content"
 EXPERIMENT = "satdet"
 STORE = "mlflow.db"
-REQUIRED = ("mlflow", "torch", "torchvision", "numpy", "rasterio")
-"""What decides a model's output. satdet itself is in no index, so it can't be listed."""
 REFUSED_HOST = "Invalid Host header"
 TOKEN_TAG = "satdet.token"
 KIND = {"mlflow.experimentKind": "custom_model_development"}
@@ -181,8 +177,8 @@ class Tracker:
         if entries:
             client.log_batch(run_id, entries)
         if result:
-            client.log_dict(run_id, _model_card(run_id, run), "MLmodel")
-            client.log_text(run_id, "".join(f"{name}=={version(name)}\n" for name in REQUIRED), "requirements.txt")
+            client.log_dict(run_id, model_card(run_id, run), "MLmodel")
+            client.log_text(run_id, requirements(), "requirements.txt")
             self._log_files(run_id, run.weights, run.picture)
             client.set_terminated(run_id, "FINISHED", ended)
         elif status == "RUNNING":
@@ -293,16 +289,6 @@ class BackgroundTracker:
 
 def _first_line(error: Exception) -> str:
     return printable(error).partition("\n")[0][:300]
-
-
-def _model_card(run_id: str, run: Run) -> dict[str, object]:
-    """The MLmodel file, which makes the run's artifacts an MLflow model."""
-    flavour = {"loader_module": "ray_jobs.prediction.pyfunc", "data": storage.name(run.weights)}
-    flavours = {"python_function": {**flavour, "python_version": platform.python_version()}}
-    columns = {"scene": "string", "class": "string", **dict.fromkeys(("score", *BOX), "double")}
-    outputs = [{"type": kind, "name": name, "required": True} for name, kind in columns.items()]
-    signature = {"inputs": json.dumps([{"type": "string", "required": True}]), "outputs": json.dumps(outputs)}
-    return {"run_id": run_id, "flavors": flavours, "signature": signature}
 
 
 def _tags(run: Run, description: Description) -> dict[str, str]:
