@@ -73,6 +73,17 @@ def start_first_node(device: DeviceKind | None) -> tuple[DeviceKind, list[Node]]
     return "cuda" if on_gpus else "cpu", nodes
 
 
+def any_device() -> DeviceKind | None:
+    """For the commands that take no `device`, and that give the same result on either.
+
+    Version 1 of the autoscaler can't be asked for GPUs, so they use whichever node it starts.
+    """
+    if _autoscaler() != 1:
+        return None
+    require_room(ONE_CORE)
+    return None if nodes_with("GPU") else "cpu"
+
+
 def cluster_machines(device: DeviceKind | None, precision: Precision | None) -> Machines:
     """The driver's node may have no GPU, so a worker node is asked what it computes in."""
     from detectors.hardware import Hardware  # `prepare` uses this module, and needs no torch

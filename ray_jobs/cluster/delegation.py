@@ -13,7 +13,7 @@ from ray_jobs.cluster.connection import connection, set_up_worker  # isort: spli
 import ray
 
 from detectors.errors import InputError
-from ray_jobs.cluster.capacity import announce_wait, cluster_machines, nodes_with
+from ray_jobs.cluster.capacity import announce_wait, any_device, cluster_machines, nodes_with
 from ray_jobs.cluster.shared_paths import require_shared
 from ray_jobs.terminal import say
 
@@ -26,7 +26,7 @@ def delegate(read: Sequence[str], written: Sequence[str], needs_gpu: bool) -> in
     It reads the locations `read`, and writes in the folders `written`.
     """
     with connection():
-        each = cluster_machines(None if needs_gpu else "cpu", None).placement(1)
+        each = cluster_machines(any_device() if needs_gpu else "cpu", None).placement(1)
         own = ray.get_runtime_context().get_node_id()
         if any(node["NodeID"] == own for node in nodes_with("GPU" if each.gpus else "CPU")):
             return None

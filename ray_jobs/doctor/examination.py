@@ -14,7 +14,7 @@ from ray.train import TrainingFailedError
 
 from data_io import storage
 from detectors.errors import InputError, RunError
-from ray_jobs.cluster.capacity import Node, answer_of, nodes_with, start_first_node, start_on
+from ray_jobs.cluster.capacity import Node, answer_of, any_device, nodes_with, start_first_node, start_on
 from ray_jobs.cluster.resources import Placement, cluster_address
 from ray_jobs.doctor.checks import SAME_VERSIONS, Check, Unfit, all_reduce, check_mlflow, check_node, checked, versions
 from ray_jobs.store.home import Home
@@ -46,7 +46,9 @@ def examine(home: Home, data: str | None) -> list[Check]:
 
 
 def _check_workers(look: partial[list[Check]]) -> list[Check]:
-    checks = [checked("workers", lambda: f"{len(start_first_node(None)[1])} node(s)", "Start a worker node.", "all")]
+    checks = [
+        checked("workers", lambda: f"{len(start_first_node(any_device())[1])} node(s)", "Start a worker node.", "all")
+    ]
     own = ray.get_runtime_context().get_node_id()
     nodes = [node for node in nodes_with("CPU") if node["NodeID"] != own]
     tasks = [start_on(node, partial(look, int(node["Resources"].get("GPU", 0)))) for node in nodes]

@@ -11,7 +11,7 @@ from ray_jobs.cluster.connection import connection  # isort: split
 import ray.data
 
 from data_io.findings import Searched
-from ray_jobs.cluster.capacity import cluster_machines
+from ray_jobs.cluster.capacity import any_device, cluster_machines
 from ray_jobs.cluster.resources import Placement
 from ray_jobs.cluster.shared_paths import require_shared
 from ray_jobs.prediction.scenes import PredictionJob, PredictionSettings
@@ -23,7 +23,7 @@ MOST_NODES = 64
 def predict_on_cluster(options: PredictionSettings, uris: Sequence[str]) -> Iterator[Searched]:
     """One actor for each GPU, or for each core. Findings come in any order."""
     with connection():
-        machines = cluster_machines(None, None)
+        machines = cluster_machines(any_device(), None)
         require_shared(uris)
         each = Placement(1, 1, int(machines.hardware.kind == "cuda"))
         # A further node is asked for only if its actors would have a task's worth of scenes each.
