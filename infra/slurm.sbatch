@@ -36,7 +36,8 @@ while sum(node["Alive"] for node in ray.nodes()) < int(os.environ["SLURM_JOB_NUM
     time.sleep(1)
 PYTHON
 joining=$!
-if ! wait -n -p ended || [[ $ended != "$joining" ]]; then
+# This returns when the nodes have joined, or sooner if one of them ends.
+if ! wait -n || kill -0 "$joining" 2>/dev/null; then
   echo "Ray did not start on every node. See above." >&2
   exit 1
 fi

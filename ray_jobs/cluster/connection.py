@@ -28,7 +28,7 @@ import ray
 
 from ray_jobs.cluster.preemption import save_and_exit
 
-_STARTED_IN = os.getcwd()
+_JOB_FOLDER = os.getcwd() if inside_job() else None
 UNPACKING_SECONDS = 30
 PRIVATE = "satdet_private"
 OBJECT_STORE_BYTES = 256 * 2**20
@@ -90,25 +90,27 @@ def wait_for_unpacking() -> None:
 
     This waits until they have, and then enters the new folder.
     """
+    if _JOB_FOLDER is None:
+        return
     here = [node for node in ray.nodes() if node["Alive"] and node["NodeManagerHostname"] == socket.gethostname()]
-    if inside_job() and len(here) > 1:
+    if len(here) > 1:
         task = ray.remote(num_cpus=0)(lambda: None)
         tasks = [task.options(label_selector={"ray.io/node-id": node["NodeID"]}).remote() for node in here]
         ray.wait(tasks, num_returns=len(tasks), timeout=UNPACKING_SECONDS)
-        os.chdir(_STARTED_IN)
+        os.chdir(_JOB_FOLDER)
 
 
 @contextmanager
 def steady_working_folder() -> Iterator[None]:
     """For a time in which nodes may join. Ray Tune fails in a working folder that was deleted."""
-    if not inside_job():
+    if _JOB_FOLDER is None:
         yield
         return
     os.chdir(tempfile.gettempdir())
     try:
         yield
     finally:
-        os.chdir(_STARTED_IN)
+        os.chdir(_JOB_FOLDER)
 
 
 def is_private() -> bool:
